@@ -243,8 +243,8 @@ pub async fn activity(
     sqlx::query_as!(
         ActivityRow,
         r#"SELECT name AS "cluster!",
-                  coalesce(deleted, 0) AS "deletions_last_minute!", deletions::bigint AS "deletions_waiting!",
-                  coalesce(changed, 0) AS "pod_changes_last_minute!", changes::bigint AS "pod_changes_waiting!",
+                  coalesce(deleted, 0) AS "deletions_last_minute!", coalesce(deletions, 0)::bigint AS "deletions_waiting!",
+                  coalesce(changed, 0) AS "pod_changes_last_minute!", coalesce(changes, 0)::bigint AS "pod_changes_waiting!",
                   halted AS "is_halted!", coalesce(is_frozen, false) AS "is_frozen!"
            FROM clusters c
            LEFT JOIN (
@@ -252,13 +252,14 @@ pub async fn activity(
                       count(*) FILTER (WHERE lane = 2) AS changed
                FROM actions WHERE lane IN (1, 2) AND at > now() - interval '1 minute' AND NOT dry_run
                  AND ($2::text[] IS NULL OR namespace = ANY($2)) GROUP BY cluster
-           ) done USING (name), LATERAL (
-               SELECT coalesce(sum(due) FILTER (WHERE kind = ANY($1)), 0) AS deletions,
-                      coalesce(sum(CASE phase WHEN 'Frozen' THEN pending ELSE due END) FILTER (WHERE kind <> ALL($1)), 0)
-                          AS changes,
+           ) done USING (name)
+           LEFT JOIN (
+               SELECT cluster_id AS id, sum(due) FILTER (WHERE kind = ANY($1)) AS deletions,
+                      sum(CASE phase WHEN 'Frozen' THEN pending ELSE due END) FILTER (WHERE kind <> ALL($1)) AS changes,
                       bool_or(phase = 'Frozen') AS is_frozen
-               FROM statuses s WHERE cluster_id = c.id AND ($2 IS NULL OR is_shown($2, kind, namespace, s.name))
-           ) waiting"#,
+               FROM statuses s
+               WHERE (due <> 0 OR phase = 'Frozen') AND ($2 IS NULL OR is_shown($2, kind, namespace, s.name)) GROUP BY 1
+           ) waiting USING (id)"#,
         deleting_kinds as _,
         visible_namespaces,
     )

@@ -74,8 +74,8 @@ pub struct HourlyActivity {
     pub pod_changes: i64,
 }
 
-/// Counts the actions of each hour in the last `period`. The stored counts are for whole clusters, so a scope with
-/// namespaces is counted from the actions themselves.
+/// Counts the actions of each hour in the last `period`. The stored counts are for the fleet and for whole clusters, so a
+/// scope with namespaces is counted from the actions themselves.
 pub async fn activity(
     executor: impl PgExecutor<'_>,
     scope: Scope<'_>,
@@ -86,11 +86,13 @@ pub async fn activity(
         r#"SELECT micros(hour) AS "hour_micros!", coalesce(sum(count) FILTER (WHERE lane = 1), 0)::bigint AS "deletions!",
                   coalesce(sum(count) FILTER (WHERE lane = 2), 0)::bigint AS "pod_changes!"
            FROM (
-               SELECT hour, cluster, lane, count FROM action_counts WHERE $3::text[] IS NULL
-               UNION ALL SELECT date_trunc('hour', at, 'UTC'), cluster, lane, 1 FROM actions
+               SELECT hour, lane, count FROM fleet_action_counts WHERE $1::text[] IS NULL AND $3::text[] IS NULL
+               UNION ALL SELECT hour, lane, count FROM action_counts
+               WHERE $1 IS NOT NULL AND $3 IS NULL AND cluster = ANY($1)
+               UNION ALL SELECT date_trunc('hour', at, 'UTC'), lane, 1 FROM actions
                WHERE $3 IS NOT NULL AND namespace = ANY($3) AND lane IN (1, 2) AND at > now() - $2::interval
-                 AND confirmed AND NOT dry_run
-           ) counts WHERE hour > now() - $2 AND ($1::text[] IS NULL OR cluster = ANY($1)) GROUP BY hour ORDER BY hour"#,
+                 AND confirmed AND NOT dry_run AND ($1 IS NULL OR cluster = ANY($1))
+           ) counts WHERE hour > now() - $2 GROUP BY hour HAVING sum(count) > 0 ORDER BY hour"#,
         scope.clusters,
         period as _,
         scope.namespaces,

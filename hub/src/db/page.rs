@@ -103,6 +103,18 @@ pub async fn labelled_clusters(executor: impl PgExecutor<'_>, filter: Filter<'_>
     query.build_query_scalar().fetch_all(executor).await
 }
 
+/// The `LIKE` pattern for anything that contains `text`.
+pub fn contains_pattern(text: &str) -> String {
+    let escaped = text.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_");
+    format!("%{escaped}%")
+}
+
+/// What a search looks at. Case is ignored, because a few kinds allow capitals in names. `actions` has an index on this
+/// exact expression.
+pub fn searched_text(name_column: &str) -> String {
+    format!("lower((namespace || '/' || {name_column}) COLLATE \"C\")")
+}
+
 /// Requires `column` to equal `wanted`, if there is one.
 pub fn push_equals(query: &mut QueryBuilder<Postgres>, column: &str, wanted: Option<&str>) {
     if let Some(wanted) = wanted {
@@ -176,12 +188,9 @@ impl GroupBy {
 }
 
 impl Filter<'_> {
-    /// Case is ignored, because a few kinds allow capitals in names. `actions` has an index on this exact expression.
     pub fn push_search(&self, query: &mut QueryBuilder<Postgres>, name_column: &str) {
         let Some(text) = self.search else { return };
-        let escaped = text.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_");
-        query.push(format!(" AND lower((namespace || '/' || {name_column}) COLLATE \"C\") LIKE "));
-        query.push_bind(format!("%{escaped}%"));
+        query.push(format!(" AND {} LIKE ", searched_text(name_column))).push_bind(contains_pattern(text));
     }
 
     /// A row is new if the later snapshot shows it and the earlier does not, in whatever order transactions committed.

@@ -6,7 +6,9 @@ use shipshape_crds::selector::Labels;
 use sqlx::{PgExecutor, Postgres, QueryBuilder, types::Json};
 use uuid::Uuid;
 
-use super::page::{Filter, GroupBy, HistoryKey, Window, finish_history, push_any_of_in_order};
+use super::page::{
+    Filter, GroupBy, HistoryKey, Window, contains_pattern, finish_history, push_any_of_in_order, searched_text,
+};
 
 /// An element of `actions.changes`. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
@@ -73,6 +75,14 @@ pub struct DeletionCount {
     pub dry_runs: i64,
 }
 
+/// The records that a query is to read.
+pub struct Selection<'a> {
+    pub lane: Lane,
+    pub filter: Filter<'a>,
+    /// Parts of the filter's search. If there are any, only they are looked up in the index. The result is the same.
+    pub rare_parts: Option<Vec<String>>,
+}
+
 /// `actions.lane` holds the numbers of `shipshape.v1.Lane`.
 fn lane_number(lane: Lane) -> i16 {
     match lane {
@@ -85,7 +95,8 @@ fn lane_number(lane: Lane) -> i16 {
 ///
 /// An action with no outcome appears after two minutes, as unconfirmed. An unconfirmed deletion is left out if the same
 /// object has a confirmed deletion, or a later unconfirmed one.
-fn push_source(query: &mut QueryBuilder<Postgres>, lane: Lane, filter: Filter<'_>) {
+fn push_source(query: &mut QueryBuilder<Postgres>, selection: Selection<'_>) {
+    let Selection { lane, mut filter, rare_parts } = selection;
     query.push(
         " FROM actions t
           WHERE (ended_at IS NOT NULL OR at < now() - interval '2 minutes')
@@ -98,14 +109,33 @@ fn push_source(query: &mut QueryBuilder<Postgres>, lane: Lane, filter: Filter<'_
     push_any_of_in_order(query, "cluster", filter.clusters);
     filter.push_visible_objects(query);
     filter.push_label(query);
+    if let Some(parts) = rare_parts
+        && let Some(text) = filter.search.take()
+    {
+        let searched = searched_text("name");
+        for part in parts {
+            query.push(format!(" AND {searched} LIKE ")).push_bind(contains_pattern(&part));
+        }
+        // Unlike LIKE, this cannot use the index.
+        query.push(format!(" AND strpos({searched}, ")).push_bind(text).push(") > 0");
+    }
     filter.push_history(query);
+}
+
+/// The text that a search looks at, from three of every ten thousand pages of the history.
+pub async fn sample_names(executor: impl PgExecutor<'_>) -> sqlx::Result<Vec<String>> {
+    sqlx::query_scalar!(
+        r#"SELECT lower((namespace || '/' || name) COLLATE "C") AS "name!" FROM actions TABLESAMPLE SYSTEM (0.03)
+           LIMIT 10000"#
+    )
+    .fetch_all(executor)
+    .await
 }
 
 /// Lists the newest action first.
 pub async fn list(
     executor: impl PgExecutor<'_>,
-    lane: Lane,
-    filter: Filter<'_>,
+    selection: Selection<'_>,
     window: Window<HistoryKey<Uuid>>,
 ) -> sqlx::Result<Vec<ActionRow>> {
     let mut query = QueryBuilder::new(
@@ -115,7 +145,7 @@ pub async fn list(
                 micros(restored_at) AS restored_at, restored_by, unchecked_kinds,
                 (partly_restored IS TRUE AND restored_at IS NULL) AS partly_restored",
     );
-    push_source(&mut query, lane, filter);
+    push_source(&mut query, selection);
     finish_history(&mut query, window);
     // The best index depends on the values, so the statement is planned afresh each time.
     query.build_query_as().persistent(false).fetch_all(executor).await
@@ -135,7 +165,7 @@ pub async fn contents(executor: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<V
 /// Lists the group with the most deletions first.
 pub async fn count_deletions(
     executor: impl PgExecutor<'_>,
-    filter: Filter<'_>,
+    selection: Selection<'_>,
     group_by: &GroupBy,
     limit: i64,
 ) -> sqlx::Result<Vec<DeletionCount>> {
@@ -143,7 +173,7 @@ pub async fn count_deletions(
     group_by.push_name(&mut query, "cluster");
     query.push(" AS name, count(*) FILTER (WHERE NOT dry_run) AS deletions");
     query.push(", count(*) FILTER (WHERE dry_run) AS dry_runs");
-    push_source(&mut query, Lane::Deletions, filter);
+    push_source(&mut query, selection);
     query.push(" GROUP BY 1 ORDER BY 2 DESC, 3 DESC, 1 LIMIT ").push_bind(limit);
-    query.build_query_as().fetch_all(executor).await
+    query.build_query_as().persistent(false).fetch_all(executor).await
 }

@@ -68,12 +68,19 @@ pub async fn groups(executor: impl PgExecutor<'_>, policy_ids: &[i32], most_name
                LEFT JOIN statuses s ON (s.cluster_id, s.local, s.kind, s.namespace, s.name, s.revision_id)
                                      = (a.cluster_id, false, p.kind, p.namespace, p.name, a.spec_id::text)
                WHERE p.id = ANY($1)
+           ), counted AS (
+               -- The clusters in which all is well become one row here, so that they are never sorted.
+               SELECT policy_id, state, is_current, is_delivered, phase, is_harmed, is_notable,
+                      CASE WHEN is_notable THEN name END AS name, CASE WHEN is_notable THEN message END AS message,
+                      count(*) AS clusters
+               FROM found GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9
            )
            SELECT policy_id AS "policy_id!", state AS "state!: ClusterState", is_current AS "is_current!",
-                  is_delivered AS "is_delivered!", phase AS "phase?", is_harmed AS "is_harmed!", count(*) AS "clusters!",
+                  is_delivered AS "is_delivered!", phase AS "phase?", is_harmed AS "is_harmed!",
+                  sum(clusters)::bigint AS "clusters!",
                   coalesce((array_agg(name ORDER BY name) FILTER (WHERE is_notable))[1:$3], '{}') AS "names!",
                   coalesce((array_agg(message ORDER BY name) FILTER (WHERE is_notable))[1:$3], '{}') AS "messages!"
-           FROM found GROUP BY 1, 2, 3, 4, 5, 6"#,
+           FROM counted GROUP BY 1, 2, 3, 4, 5, 6"#,
         policy_ids,
         healthy as _,
         most_named,

@@ -52,10 +52,11 @@ pub struct RevisionOverrides {
     pub overrides: Json<Vec<Override>>,
 }
 
-/// The overrides of each policy's current revision, and of any earlier one that some cluster still has.
+/// The overrides of each policy's current revision and, if `with_earlier`, of any earlier one that some cluster still has.
 pub async fn live_overrides(
     executor: impl PgExecutor<'_>,
     policies: &[PolicyName],
+    with_earlier: bool,
 ) -> sqlx::Result<Vec<RevisionOverrides>> {
     sqlx::query_as!(
         RevisionOverrides,
@@ -64,13 +65,14 @@ pub async fn live_overrides(
            FROM unnest($1::text[], $2::text[], $3::text[]) WITH ORDINALITY AS asked (kind, namespace, name, position)
            JOIN policies p USING (kind, namespace, name)
            CROSS JOIN LATERAL (
-               SELECT p.revision_id AS id UNION SELECT revision_id FROM assignments WHERE policy_id = p.id
+               SELECT p.revision_id AS id UNION SELECT revision_id FROM assignments WHERE $5 AND policy_id = p.id
            ) live JOIN revisions r ON r.id = live.id
            WHERE r.document ->> 'kind' = $4"#,
         column(policies, |policy| &policy.kind) as _,
         column(policies, |policy| &policy.namespace) as _,
         column(policies, |policy| &policy.name) as _,
         fleet_policy::KIND,
+        with_earlier,
     )
     .fetch_all(executor)
     .await

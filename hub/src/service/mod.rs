@@ -41,6 +41,7 @@ mod sessions;
 mod sign_ins;
 mod sizing_troubles;
 mod statuses;
+mod sums;
 mod sync;
 #[cfg(test)]
 mod testing;

@@ -14,7 +14,8 @@ use crate::{
     db::{
         self,
         page::Window,
-        recommendations::{RankKey, RecommendationRow, Totals, Weights},
+        rank_indexes::RankIndex,
+        recommendations::{RankKey, Reach, RecommendationRow, Totals, Weights},
     },
     error::CallResult,
 };
@@ -65,6 +66,14 @@ impl Worth {
     }
 }
 
+pub(super) fn rank_index(prices: Option<&Prices>) -> RankIndex {
+    rank_weights(prices).rank_index()
+}
+
+fn rank_weights(prices: Option<&Prices>) -> Weights {
+    Worth::of(prices).scaled_for_ranks().weights()
+}
+
 impl Service {
     /// Only the first page has totals.
     pub async fn recommendations(
@@ -73,10 +82,8 @@ impl Service {
         prices: Option<&Prices>,
     ) -> CallResult<ListRecommendationsResponse> {
         page.only_by(FILTERS)?;
-        let weights = Worth::of(prices).scaled_for_ranks().weights();
         let after = page.after()?.map(|(rank, series_id)| RankKey { rank, series_id });
-        let window = Window { after, limit: page.fetch() };
-        let rows = db::recommendations::list(&self.pool, page.filter(), weights, window).await?;
+        let rows = self.ranked_rows(page, rank_weights(prices), after).await?;
         let (rows, next_page_token) = page.cut(rows, |row| (row.rank, row.id));
         let items = rows.into_iter().map(|row| recommendation_message(row, prices)).collect::<sqlx::Result<_>>()?;
         let totals = if page.is_first() {
@@ -86,6 +93,24 @@ impl Service {
             None
         };
         Ok(ListRecommendationsResponse { items, next_page_token, totals })
+    }
+
+    async fn ranked_rows(
+        &self,
+        page: &Page,
+        weights: Weights,
+        after: Option<RankKey>,
+    ) -> sqlx::Result<Vec<RecommendationRow>> {
+        let limit = page.fetch();
+        let list = |reach| db::recommendations::list(&self.pool, page.filter(), weights, reach, Window { after, limit });
+        // One cluster's rows are quickly read, and are seldom among a large fleet's leaders.
+        if !page.names_a_cluster {
+            let leaders = list(Reach::Leaders).await?;
+            if leaders.len() as i64 == limit {
+                return Ok(leaders);
+            }
+        }
+        list(Reach::All).await
     }
 
     pub async fn savings(&self, page: &Page, group_by: &str, prices: Option<&Prices>) -> CallResult<Vec<SavingsGroup>> {

@@ -1,5 +1,6 @@
 //! Lists and counts the deletions and pod changes on record.
 
+mod probe;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +15,7 @@ use super::{
 use crate::{
     db::{
         self,
-        records::{ActionRow, Content, DeletionCount, ResourceChange},
+        records::{ActionRow, Content, DeletionCount, ResourceChange, Selection},
     },
     error::CallResult,
     refusal::Refusal,
@@ -24,7 +25,8 @@ impl Service {
     /// The first page also reports the gaps in the history, unless it is for a watch.
     pub async fn deletions(&self, page: &Page) -> CallResult<v1::ListDeletionsResponse> {
         check_deletion_filters(page)?;
-        let rows = db::records::list(&self.pool, Lane::Deletions, page.filter(), page.history_window()?).await?;
+        let selection = self.select_records(Lane::Deletions, page).await?;
+        let rows = db::records::list(&self.pool, selection, page.history_window()?).await?;
         let (rows, next_page_token) = page.cut(rows, |row| (row.micros, row.id));
         let items = rows.into_iter().map(|row| deletion_message(row, page)).collect();
         let reports_gaps = page.is_first() && page.between.is_none();
@@ -40,15 +42,28 @@ impl Service {
     pub async fn count_deletions(&self, page: &Page, group_by: &str) -> CallResult<v1::CountDeletionsResponse> {
         let group_by = parse_group_by(group_by)?;
         check_deletion_filters(page)?;
-        let counts = db::records::count_deletions(&self.pool, page.filter(), &group_by, page.size()).await?;
+        let selection = self.select_records(Lane::Deletions, page).await?;
+        let counts = db::records::count_deletions(&self.pool, selection, &group_by, page.size()).await?;
         Ok(v1::CountDeletionsResponse { items: counts.into_iter().map(group_message).collect() })
     }
 
     pub async fn changes(&self, page: &Page) -> CallResult<v1::ListChangesResponse> {
         page.only_by(HISTORY_FILTERS)?;
-        let rows = db::records::list(&self.pool, Lane::PodChanges, page.filter(), page.history_window()?).await?;
+        let selection = self.select_records(Lane::PodChanges, page).await?;
+        let rows = db::records::list(&self.pool, selection, page.history_window()?).await?;
         let (rows, next_page_token) = page.cut(rows, |row| (row.micros, row.id));
         Ok(v1::ListChangesResponse { items: rows.into_iter().map(change_message).collect(), next_page_token })
+    }
+
+    async fn select_records<'a>(&self, lane: Lane, page: &'a Page) -> sqlx::Result<Selection<'a>> {
+        let rare_parts = match &page.search {
+            // A watch reads only the newest records.
+            Some(text) if page.between.is_none() => {
+                probe::rare_parts(text, &db::records::sample_names(&self.pool).await?)
+            }
+            _ => None,
+        };
+        Ok(Selection { lane, filter: page.filter(), rare_parts })
     }
 }
 

@@ -52,7 +52,8 @@ impl Service {
     pub(super) async fn add_overrides(&self, policies: &mut [v1::Policy], caller: &Caller) -> sqlx::Result<()> {
         let mut policies = Vec::from_iter(policies.iter_mut().filter(|policy| policy.origin == Origin::Hub.as_str()));
         let names: Vec<PolicyName> = policies.iter().map(|policy| name_of(policy)).collect();
-        let revisions = db::variants::live_overrides(&self.pool, &names).await?;
+        let lists_clusters = policies.iter().any(|policy| !policy.clusters.is_empty());
+        let revisions = db::variants::live_overrides(&self.pool, &names, lists_clusters).await?;
         if revisions.is_empty() {
             return Ok(());
         }
@@ -91,12 +92,16 @@ impl Service {
         let Some(document) = db::variants::document(&self.pool, &key, revision as i32).await? else { return Ok(()) };
         let document = stored(Stored::read(document))?;
         let specs = db::variants::assigned_specs(&self.pool, &key).await?;
+        let mut spec_of: HashMap<&str, &Value> = HashMap::new();
+        for assigned in &specs {
+            spec_of.extend(assigned.clusters.iter().map(|name| (name.as_str(), &assigned.spec)));
+        }
         for cluster in policy.clusters.iter_mut().filter(|cluster| cluster.revision == revision) {
-            let assigned = specs.iter().find(|assigned| assigned.clusters.contains(&cluster.name));
-            if let Some((assigned, labels)) = assigned.zip(labels.get(cluster.name.as_str()))
-                && document.manifest_for(&cluster.name, labels)["spec"] != assigned.spec
+            if let Some(&spec) = spec_of.get(cluster.name.as_str())
+                && let Some(labels) = labels.get(cluster.name.as_str())
+                && document.manifest_for(&cluster.name, labels)["spec"] != *spec
             {
-                cluster.overrides = override_messages(document.overrides_in(&assigned.spec));
+                cluster.overrides = override_messages(document.overrides_in(spec));
             }
         }
         Ok(())

@@ -57,9 +57,16 @@ fn title_of(name: &str) -> String {
     Category { r#type: name.into(), check: name.into(), load_balancer: false }.title()
 }
 
+struct Sections {
+    totals: FindingTotals,
+    list: Markup,
+}
+
 /// No part is live, because the findings change only every few hours.
 pub async fn show(visit: Visit) -> PageResult {
-    let (totals, list, surveys) = tokio::join!(load_totals(&visit), list(&visit), surveys::section(&visit));
+    let (sections, surveys) = tokio::join!(load(&visit), surveys::section(&visit));
+    let Sections { totals, list } =
+        sections.unwrap_or_else(|status| Sections { totals: FindingTotals::default(), list: problem(&status) });
     let subtitle = html! { "What nothing uses, and what has the wrong size. The most valuable comes first." };
     let buttons = html! {
         (groupings(&visit, &GROUPINGS))
@@ -76,10 +83,9 @@ pub async fn show(visit: Visit) -> PageResult {
     };
     let content = html! {
         (heading("Waste", subtitle, buttons))
-        // The list shows any error, since it has the same filters.
-        @if let Ok(totals) = &totals { @if totals.findings > 0 { (tiles(totals)) } }
+        @if totals.findings > 0 { (tiles(&totals)) }
         (surveys)
-        section.card #findings { (filters(&visit, "/waste", &["by"], fields)) (or_problem(list)) }
+        section.card #findings { (filters(&visit, "/waste", &["by"], fields)) (list) }
     };
     visit.page(Area::Waste, "Waste", content)
 }
@@ -108,8 +114,11 @@ async fn load_groups(
     Ok(visit.api().list_finding_groups(request).await?.into_inner())
 }
 
-/// Only a first page has totals, and the visitor may be on a later one.
-async fn load_totals(visit: &Visit) -> Result<FindingTotals, Status> {
+/// Only a first page comes with totals, and the visitor may be on a later one.
+async fn or_load_totals(visit: &Visit, totals: Option<FindingTotals>) -> Result<FindingTotals, Status> {
+    if let Some(totals) = totals {
+        return Ok(totals);
+    }
     let query = Query { page_size: 1, ..visit.filters()? };
     Ok(load_groups(visit, query, Problem::of(visit), BY_PROBLEM.into()).await?.totals.unwrap_or_default())
 }
@@ -143,24 +152,27 @@ fn tiles(totals: &FindingTotals) -> Markup {
     }
 }
 
-async fn list(visit: &Visit) -> Result<Markup, Status> {
+async fn load(visit: &Visit) -> Result<Sections, Status> {
     if let Some(grouping) = Grouping::of(visit) {
         let page = load_groups(visit, visit.query()?, Problem::of(visit), grouping.group_by()).await?;
-        return Ok(if page.items.is_empty() { nothing_found(visit) } else { groups(visit, grouping, &page) });
+        let list = if page.items.is_empty() { nothing_found(visit) } else { groups(visit, grouping, &page) };
+        return Ok(Sections { totals: or_load_totals(visit, page.totals).await?, list });
     }
     let Problem { finding_type, check } = Problem::of(visit);
     let request =
         ListFindingsRequest { query: Some(visit.query()?), r#type: finding_type, check, clusters: String::new() };
     let page = visit.api().list_findings(request).await?.into_inner();
-    if page.items.is_empty() {
-        return Ok(nothing_found(visit));
-    }
+    let list = if page.items.is_empty() { nothing_found(visit) } else { finding_table(visit, &page) };
+    Ok(Sections { totals: or_load_totals(visit, page.totals).await?, list })
+}
+
+fn finding_table(visit: &Visit, page: &ListFindingsResponse) -> Markup {
     let has_money = page.items.iter().any(|finding| finding.money_per_month.is_some());
     let mut headings = vec!["Object", "Problem", "Cluster", "Holds"];
     headings.extend(has_money.then_some(">Money a month"));
     headings.push("Next step");
     let rows = html! { @for finding in &page.items { (finding_row(finding, has_money)) } };
-    Ok(html! { (card_table("Findings", &headings, rows)) (pager(visit, &page.next_page_token)) })
+    html! { (card_table("Findings", &headings, rows)) (pager(visit, &page.next_page_token)) }
 }
 
 fn nothing_found(visit: &Visit) -> Markup {

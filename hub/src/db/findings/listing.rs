@@ -6,17 +6,20 @@ use shipshape_proto::v1::OmittedCheck;
 use sqlx::{PgExecutor, Postgres, QueryBuilder, types::Json};
 
 use super::Details;
-use crate::db::page::{Filter, GroupBy, Window, push_any_of, push_equals};
+use crate::db::{
+    page::{Filter, GroupBy, Window, push_any_of, push_equals},
+    rank_indexes::{RankIndex, float_literal},
+    sums::{self, Topic},
+};
 
-/// The columns of [`Totals`].
+/// The columns of [`Totals`], from `finding_totals` or `finding_amounts`.
 const TOTALS: &str = "
-    count(*) AS findings, count(DISTINCT cluster_id) AS clusters,
+    coalesce(sum(findings), 0) AS findings, count(DISTINCT cluster_id) AS clusters,
     least(coalesce(sum(data_bytes), 0), 9e18)::bigint AS data_bytes,
     least(coalesce(sum(storage_bytes), 0), 9e18)::bigint AS storage_bytes,
-    count(*) FILTER (WHERE is_load_balancer) AS load_balancers,
-    coalesce(sum(greatest(cpu_cores, 0)), 0) AS cpu_cores, coalesce(sum(greatest(memory_gib, 0)), 0) AS memory_gib,
-    coalesce(sum(greatest(-cpu_cores, 0)), 0) AS lacking_cpu_cores,
-    coalesce(sum(greatest(-memory_gib, 0)), 0) AS lacking_memory_gib";
+    coalesce(sum(load_balancers), 0) AS load_balancers,
+    coalesce(sum(cpu_cores), 0) AS cpu_cores, coalesce(sum(memory_gib), 0) AS memory_gib,
+    coalesce(sum(lacking_cpu_cores), 0) AS lacking_cpu_cores, coalesce(sum(lacking_memory_gib), 0) AS lacking_memory_gib";
 
 /// The fields of [`FindingKey`], in their order.
 const FINDING_ORDER: &str = "saving_rank, urgency, lack_rank, data_rank, cluster, namespace, kind, name, container";
@@ -116,15 +119,29 @@ pub struct SurveyRow {
 }
 
 impl Selection<'_> {
-    /// Appends the `FROM` and `WHERE` clauses.
-    fn push_source(&self, query: &mut QueryBuilder<Postgres>) {
+    /// Whether it goes by anything but the cluster.
+    fn is_narrowed(&self) -> bool {
+        let Filter { visible_namespaces, namespace, name, kind, search, label, .. } = self.filter;
+        let texts = [namespace, name, kind, search, self.finding_type, self.check];
+        texts.iter().any(Option::is_some) || visible_namespaces.is_some() || label.is_some()
+    }
+
+    /// Appends the `FROM` and `WHERE` clauses for [`TOTALS`].
+    fn push_amounts(&self, query: &mut QueryBuilder<Postgres>, group_by: Option<&GroupBy>) {
+        let view = if sums::can_answer(self.filter, group_by) { "finding_totals" } else { "finding_amounts" };
+        self.push_source(query, view);
+    }
+
+    /// Appends the `FROM` and `WHERE` clauses. The join is an outer one so that PostgreSQL can leave it out.
+    fn push_source(&self, query: &mut QueryBuilder<Postgres>, table: &str) {
         let Self { filter, finding_type, check } = *self;
-        query.push(" FROM findings t JOIN clusters c ON c.id = cluster_id WHERE true");
+        query.push(format!(" FROM {table} t LEFT JOIN clusters c ON c.id = cluster_id WHERE true"));
         push_any_of(query, "c.name", filter.clusters);
         filter.push_visible_objects(query);
         filter.push_kind(query, "kind");
         filter.push_label(query);
         filter.push_search(query, "t.name");
+        sums::push_searched_namespaces(query, filter, Topic::Findings);
         push_equals(query, "namespace", filter.namespace);
         push_equals(query, "t.name", filter.name);
         push_equals(query, "finding_type", finding_type);
@@ -133,12 +150,31 @@ impl Selection<'_> {
 }
 
 impl Ranking {
-    /// Appends what a finding is worth. That is negative for an undersized container.
-    fn push_worth(&self, query: &mut QueryBuilder<Postgres>) {
-        query.push("(cpu_cores * ").push_bind(self.core);
-        query.push(" + memory_gib * ").push_bind(self.memory_gib);
-        query.push(" + storage_bytes / 2 ^ 30 * ").push_bind(self.storage_gib);
-        query.push(" + is_load_balancer::integer * ").push_bind(self.load_balancer).push(")");
+    /// What a row is worth, given the expression for its number of load balancers.
+    fn worth(&self, load_balancers: &str) -> String {
+        let terms = [
+            ("cpu_cores", self.core),
+            ("memory_gib", self.memory_gib),
+            ("storage_bytes / 2 ^ 30", self.storage_gib),
+            (load_balancers, self.load_balancer),
+        ];
+        terms.map(|(amount, weight)| format!("{amount} * {}", float_literal(weight))).join(" + ")
+    }
+
+    /// The expressions for the first four fields of [`FindingKey`]. An undersized container's worth is negative.
+    fn ranks(&self) -> [String; 4] {
+        let worth = self.worth("is_load_balancer::integer");
+        let types = self.types.join(",");
+        [
+            format!("(-least(greatest({worth}, 0), 9e18)::bigint)"),
+            format!("(coalesce(array_position('{{{types}}}'::text[], finding_type), 0))"),
+            format!("(-least(abs({worth}), 9e18)::bigint)"),
+            "(-data_bytes)".into(),
+        ]
+    }
+
+    pub fn index(&self) -> RankIndex {
+        RankIndex { table: "findings", columns: self.ranks().join(", ") }
     }
 }
 
@@ -148,17 +184,23 @@ pub async fn findings(
     ranking: &Ranking,
     window: Window<FindingKey>,
 ) -> sqlx::Result<Vec<FindingRow>> {
-    let mut query = QueryBuilder::new(
-        "SELECT * FROM (SELECT *, -least(greatest(worth, 0), 9e18)::bigint AS saving_rank,
-                               -least(abs(worth), 9e18)::bigint AS lack_rank, -data_bytes AS data_rank
-         FROM (SELECT t.*, c.name AS cluster, ",
-    );
-    ranking.push_worth(&mut query);
-    query.push(" AS worth, coalesce(array_position(").push_bind(&ranking.types).push(", finding_type), 0) AS urgency");
-    selection.push_source(&mut query);
-    query.push(") AS valued) AS ranked");
+    let [saving_rank, urgency, lack_rank, data_rank] = ranking.ranks();
+    let mut query = QueryBuilder::new(format!(
+        "SELECT * FROM (SELECT t.*, c.name AS cluster, {saving_rank} AS saving_rank, {urgency} AS urgency,
+                               {lack_rank} AS lack_rank, {data_rank} AS data_rank"
+    ));
+    selection.push_source(&mut query, "findings");
+    if selection.is_narrowed() {
+        // This keeps the planner from going by rank, in which order all that pass the filter may come last.
+        query.push(" OFFSET 0");
+    }
+    query.push(") AS ranked");
     if let Some(after) = window.after {
-        query.push(format!(" WHERE ({FINDING_ORDER}) > ("));
+        // The index has only the ranks, so they have a condition of their own.
+        query.push(" WHERE (saving_rank, urgency, lack_rank, data_rank) >= (");
+        let mut ranks = query.separated(", ");
+        ranks.push_bind(after.saving_rank).push_bind(after.urgency).push_bind(after.lack_rank).push_bind(after.data_rank);
+        query.push(format!(") AND ({FINDING_ORDER}) > ("));
         let mut values = query.separated(", ");
         values.push_bind(after.saving_rank).push_bind(after.urgency).push_bind(after.lack_rank);
         values.push_bind(after.data_rank).push_bind(after.cluster).push_bind(after.namespace);
@@ -166,14 +208,15 @@ pub async fn findings(
         query.push(")");
     }
     query.push(format!(" ORDER BY {FINDING_ORDER} LIMIT ")).push_bind(window.limit);
-    query.build_query_as().fetch_all(executor).await
+    // The best plan depends on the filter's values, so these statements are planned afresh each time.
+    query.build_query_as().persistent(false).fetch_all(executor).await
 }
 
 pub async fn totals(executor: impl PgExecutor<'_>, selection: Selection<'_>) -> sqlx::Result<Totals> {
     let mut query = QueryBuilder::new("SELECT ");
     query.push(TOTALS);
-    selection.push_source(&mut query);
-    query.build_query_as().fetch_one(executor).await
+    selection.push_amounts(&mut query, None);
+    query.build_query_as().persistent(false).fetch_one(executor).await
 }
 
 /// Lists the group that would free the most first, and then the one with the most findings.
@@ -194,18 +237,22 @@ pub async fn groups(
             query.push("check_name");
         }
     }
-    // Each finding's worth is rounded first, so that the sum does not depend on the order of the rows.
-    query.push(" AS name, -count(*) AS count_rank, -least(sum(round(greatest(");
-    ranking.push_worth(&mut query);
-    query.push(", 0))::numeric), 9e18)::bigint AS saving_rank, ").push(TOTALS);
-    selection.push_source(&mut query);
+    // Each row's worth is rounded first, so that the sum does not depend on the order of the rows.
+    let worth = ranking.worth("load_balancers");
+    query.push(" AS name, -sum(findings) AS count_rank,");
+    query.push(format!(" -least(sum(least({worth}, 9e18)::bigint), 9e18)::bigint AS saving_rank, {TOTALS}"));
+    let group_by = match grouping {
+        Grouping::By(group_by) => Some(group_by),
+        Grouping::Type | Grouping::Check => None,
+    };
+    selection.push_amounts(&mut query, group_by);
     query.push(" GROUP BY 1) AS ranked");
     if let Some(after) = window.after {
         query.push(" WHERE (saving_rank, count_rank, name) > (").push_bind(after.saving_rank);
         query.push(", ").push_bind(after.count_rank).push(", ").push_bind(after.name).push(")");
     }
     query.push(" ORDER BY saving_rank, count_rank, name LIMIT ").push_bind(window.limit);
-    query.build_query_as().fetch_all(executor).await
+    query.build_query_as().persistent(false).fetch_all(executor).await
 }
 
 /// The window's key is a cluster's name.

@@ -70,7 +70,7 @@ fn push_filter(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>) {
 /// Has a row for each group and line that saves something now, or that saved or harmed in the period.
 pub async fn by_line(
     executor: impl PgExecutor<'_>,
-    filter: Option<Filter<'_>>,
+    filter: Filter<'_>,
     grouping: &Grouping,
     period: &Range<f64>,
 ) -> sqlx::Result<Vec<LineRow>> {
@@ -103,39 +103,65 @@ pub async fn by_line(
                  (kind = 'Rollback')::integer, (kind = 'OomKill')::integer, 0::float8 FROM saving_harms",
     );
     query.push(" WHERE at >= ").push_bind(period.start).push(" AND at < ").push_bind(period.end);
-    query.push(") t WHERE true");
-    if let Some(filter) = filter {
-        push_filter(&mut query, filter);
-    }
+    query.push(") t WHERE line IS NOT NULL");
+    push_filter(&mut query, filter);
     query.push(" GROUP BY 1, 2");
     // The best index depends on the period, so the statement is planned afresh each time.
     query.build_query_as().persistent(false).fetch_all(executor).await
 }
 
-/// Cuts a period that is not empty into equal steps. A step in which nothing was saved has no row.
+/// The present rate of each line, from the namespaces' sums. They must [be able to answer](crate::db::sums::can_answer).
+pub async fn present_by_line(executor: impl PgExecutor<'_>, filter: Option<Filter<'_>>) -> sqlx::Result<Vec<LineRow>> {
+    let mut query = QueryBuilder::<Postgres>::new(
+        "SELECT ''::text AS name, line, sum(cpu) AS cpu, sum(memory) AS memory, sum(storage) AS storage,
+                0::float8 AS cpu_seconds, 0::float8 AS memory_seconds, 0::float8 AS storage_seconds,
+                0::bigint AS rollbacks, 0::bigint AS oom_kills
+         FROM saving_totals t JOIN (SELECT id, name AS cluster FROM saving_clusters WHERE is_current) c ON id = cluster_id
+         WHERE true",
+    );
+    if let Some(filter) = filter {
+        push_filter(&mut query, filter);
+    }
+    query.push(" GROUP BY line");
+    query.build_query_as().persistent(false).fetch_all(executor).await
+}
+
+/// Cuts a period that is not empty into equal steps. A step in which nothing was saved may have no row.
 pub async fn by_step(
     executor: impl PgExecutor<'_>,
     filter: Filter<'_>,
     period: &Range<f64>,
     steps: u32,
 ) -> sqlx::Result<Vec<StepRow>> {
+    // `starts` and `ends` are counted in steps, with their fractions. The spans that start in one step and end in one
+    // step are added up first, so that the work for each span does not grow with its length.
     let mut query = QueryBuilder::<Postgres>::new(
-        "SELECT step, sum(cpu * part) AS cpu, sum(memory * part) AS memory, sum(storage * part) AS storage FROM (SELECT ",
+        "WITH bundles AS (
+             SELECT floor(starts)::bigint AS first_step, floor(ends)::bigint AS last_step,
+                    sum(cpu) AS cpu, sum(memory) AS memory, sum(storage) AS storage,
+                    sum(cpu * lead) AS cpu_lead, sum(memory * lead) AS memory_lead, sum(storage * lead) AS storage_lead,
+                    sum(cpu * tail) AS cpu_tail, sum(memory * tail) AS memory_tail, sum(storage * tail) AS storage_tail
+             FROM (SELECT *, starts - floor(starts) AS lead, ends - floor(ends) AS tail FROM (
+                 SELECT cpu, memory, storage, (greatest(since, opens) - opens) / width AS starts,
+                        (least(until, closes) - opens) / width AS ends
+                 FROM savings t, (SELECT ",
     );
-    query.push_bind(period.start).push(" AS starts, ").push_bind(period.end).push(" AS ends, ");
-    query.push_bind((period.end - period.start) / f64::from(steps)).push(" AS width) p");
-    // `first_step` and `last_step` are where the span starts and ends, counted in steps and with their fractions.
-    query.push(
-        " CROSS JOIN savings t
-          CROSS JOIN LATERAL (
-              SELECT (greatest(since, starts) - starts) / width AS first_step, (least(until, ends) - starts) / width AS last_step
-          ) reach
-          CROSS JOIN LATERAL generate_series(floor(first_step)::bigint, ceil(last_step)::bigint - 1) AS step
-          CROSS JOIN LATERAL (SELECT least(last_step, step + 1) - greatest(first_step, step) AS part) overlap
-          WHERE until > starts AND since < ends AND until > since",
-    );
+    query.push_bind(period.start).push(" AS opens, ").push_bind(period.end).push(" AS closes, ");
+    query.push_bind((period.end - period.start) / f64::from(steps)).push(" AS width) period");
+    query.push(" WHERE until > opens AND since < closes AND until > since");
     push_filter(&mut query, filter);
-    query.push(" GROUP BY 1");
+    // A bundle counts in full before its last step, less its lead in the first, and with only its tail in the last.
+    query.push(
+        " OFFSET 0) reach) parts GROUP BY 1, 2
+         )
+         SELECT step, sum(cpu * is_full - cpu_lead * is_first + cpu_tail * is_last) AS cpu,
+                sum(memory * is_full - memory_lead * is_first + memory_tail * is_last) AS memory,
+                sum(storage * is_full - storage_lead * is_first + storage_tail * is_last) AS storage
+         FROM bundles, generate_series(first_step, last_step) AS step, LATERAL (
+             SELECT (step < last_step)::integer AS is_full, (step = first_step)::integer AS is_first,
+                    (step = last_step)::integer AS is_last
+         ) place GROUP BY 1",
+    );
     query.build_query_as().persistent(false).fetch_all(executor).await
 }
 

@@ -17,6 +17,7 @@ use crate::{
             listing::{self, FindingKey, FindingRow, Grouping, Ranking, Selection, Totals},
         },
         page::{GroupBy, Window},
+        rank_indexes::RankIndex,
     },
     error::CallResult,
     refusal::Refusal,
@@ -143,6 +144,10 @@ fn price_list(prices: Option<&Prices>) -> PriceList {
         load_balancer_hour: None,
         currency: prices.currency.clone(),
     }
+}
+
+pub(in crate::service) fn rank_index(prices: Option<&Prices>) -> RankIndex {
+    ranking(&price_list(prices)).index()
 }
 
 /// Takes from [`Rank`] what the database needs in order to sort as it does.

@@ -6,4 +6,5 @@ mod surveys;
 #[cfg(test)]
 mod tests;
 
+pub(super) use listing::rank_index;
 pub(super) use sizes::{of_size, replace_sizes};

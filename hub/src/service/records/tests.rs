@@ -1,5 +1,6 @@
 use shipshape_proto::v1::{Ending, Intent, Lane, ObjectRef, Query, ResourceChange};
 
+use crate::db::{self, records::Selection};
 use crate::service::{
     Between, Page, Service,
     fixtures::{
@@ -155,4 +156,17 @@ async fn a_pod_change_is_listed_apart_from_deletions_with_what_it_changed() {
     assert_eq!(items[0].workload, "StatefulSet/web");
     assert_eq!(items[0].purpose, "Revert");
     assert_eq!(deleted_names(&service, &page).await, ["old"]);
+}
+
+#[tokio::test]
+async fn a_search_that_looks_up_only_its_rare_parts_still_needs_the_whole_text() {
+    let service = service().await;
+    store_done(&service, "east", &["report-4271938", "backup-4271938", "report-77"].map(deletion)).await;
+    let page = page(&service, Query { search: "report-4271938".into(), ..Query::default() }).await;
+    let rare_parts = Some(vec!["-4271938".into()]);
+    let selection = Selection { lane: super::Lane::Deletions, filter: page.filter(), rare_parts };
+
+    let rows = db::records::list(&service.pool, selection, page.history_window().unwrap()).await.unwrap();
+
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.name.as_str())), ["report-4271938"]);
 }

@@ -9,6 +9,7 @@ use shipshape_proto::{
 
 use crate::{
     db::{
+        self,
         page::Filter,
         savings::{
             Line,
@@ -64,7 +65,7 @@ impl Service {
         let end = filter.until.unwrap_or(now).min(now);
         let period = filter.since.unwrap_or(0.0).min(end)..end;
 
-        let rows = sums::by_line(&self.pool, Some(filter), &grouping, &period).await?;
+        let rows = sums::by_line(&self.pool, filter, &grouping, &period).await?;
         let rows = if matches!(grouping, Grouping::Whole) { every_line(&rows) } else { largest_group_first(rows) };
         let mut response = ListSavingsResponse::default();
         if page.is_first() {
@@ -86,7 +87,12 @@ impl Service {
 
     /// What resizes and adopted advice save now, among the workloads that the page's filters select.
     pub async fn achieved(&self, page: &Page, prices: Option<&Prices>) -> CallResult<Saving> {
-        let mut rows = sums::by_line(&self.pool, Some(page.filter()), &Grouping::Whole, &NO_PERIOD).await?;
+        let filter = page.filter();
+        let mut rows = if db::sums::can_answer(filter, None) {
+            sums::present_by_line(&self.pool, Some(filter)).await?
+        } else {
+            sums::by_line(&self.pool, filter, &Grouping::Whole, &NO_PERIOD).await?
+        };
         rows.retain(|row| row.line != Line::FreedStorage);
         let SavingsRate { cpu_cores, memory_gib, money_per_month, .. } =
             totals_message(&rows, prices).now.unwrap_or_default();
@@ -94,7 +100,7 @@ impl Service {
     }
 
     pub async fn savings_census(&self, prices: Option<&Prices>) -> sqlx::Result<SavingsCensus> {
-        let rows = sums::by_line(&self.pool, None, &Grouping::Whole, &NO_PERIOD).await?;
+        let rows = sums::present_by_line(&self.pool, None).await?;
         let harms = sums::harms_of_last_day(&self.pool).await?;
         Ok(SavingsCensus {
             lines: every_line(&rows).into_iter().map(|row| line_message(row, prices)).collect(),
