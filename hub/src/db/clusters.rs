@@ -65,7 +65,8 @@ pub async fn all(executor: impl PgExecutor<'_>) -> sqlx::Result<Vec<Cluster<i32>
 /// Every cluster, or only the one with this id.
 pub async fn all_or_one(executor: impl PgExecutor<'_>, only_id: Option<i32>) -> sqlx::Result<Vec<Cluster<i32>>> {
     let rows = sqlx::query!(
-        r#"SELECT id, name, labels AS "labels: Json<Labels>" FROM clusters WHERE coalesce(id = $1, true) ORDER BY name"#,
+        r#"SELECT id AS "id!", name AS "name!", coalesce(pending.labels, c.labels) AS "labels!: Json<Labels>"
+           FROM clusters c LEFT JOIN pending_labels pending ON cluster_id = id WHERE coalesce(id = $1, true) ORDER BY name"#,
         only_id
     )
     .fetch_all(executor)
@@ -75,21 +76,12 @@ pub async fn all_or_one(executor: impl PgExecutor<'_>, only_id: Option<i32>) -> 
 
 /// Returns `None` if there is no such cluster.
 pub async fn labels(executor: impl PgExecutor<'_>, name: &str) -> sqlx::Result<Option<Labels>> {
-    let labels = sqlx::query_scalar!(r#"SELECT labels AS "labels: Json<Labels>" FROM clusters WHERE name = $1"#, name)
-        .fetch_optional(executor)
-        .await?;
-    Ok(labels.map(|labels| labels.0))
-}
-
-/// Registers a cluster, or replaces its labels. Returns its id.
-pub async fn upsert(executor: impl PgExecutor<'_>, name: &str, labels: &Labels) -> sqlx::Result<i32> {
-    sqlx::query_scalar!(
-        "INSERT INTO clusters (name, labels) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET labels = $2 RETURNING id",
-        name,
-        Json(labels) as _,
-    )
-    .fetch_one(executor)
-    .await
+    let query = sqlx::query_scalar!(
+        r#"SELECT coalesce(pending.labels, c.labels) AS "labels!: Json<Labels>"
+           FROM clusters c LEFT JOIN pending_labels pending ON cluster_id = id WHERE name = $1"#,
+        name
+    );
+    Ok(query.fetch_optional(executor).await?.map(|labels| labels.0))
 }
 
 /// The labels that a FleetCluster of this name last named.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use shipshape_crds::selector::{ClusterSelector, Labels};
 use shipshape_proto::{Timestamp, v1};
 
-use super::{Page, Service, Subject, halts, placement::FleetChange};
+use super::{Page, Service, Subject, placement::FleetChange};
 pub use crate::db::clusters::ClusterState;
 use crate::{
     access::Caller,
@@ -36,12 +36,10 @@ pub(super) fn describe_labels(labels: &Labels) -> String {
 }
 
 impl FleetChange {
-    /// Registers a cluster or relabels it, and gives it the policies and halts that then select it. `before` is `None`
-    /// for a new cluster. Returns the cluster's id.
-    pub async fn set_labels(&mut self, name: &str, before: Option<&Labels>, after: &Labels) -> CallResult<i32> {
-        db::halts::lock(&mut self.tx).await?;
-        let id = db::clusters::upsert(&mut *self.tx, name, after).await?;
-        halts::halt_if_newly_selected(&mut self.tx, id, name, before, after).await?;
+    /// Registers a cluster or relabels it, and gives it the policies that then select it. The commit gives it the halts.
+    /// Returns the cluster's id.
+    pub async fn set_labels(&mut self, name: &str, labels: &Labels) -> CallResult<i32> {
+        let id = db::placement::stage_labels(&mut self.tx, name, labels).await?;
         self.place(Changed::Cluster(id)).await?;
         self.check_budgets(Changed::Cluster(id)).await?;
         Ok(id)
@@ -83,7 +81,9 @@ impl Service {
         after.extend(request.labels.clone());
         caller.check_labels(name, &after)?;
         change.check_owned_labels(name, &after).await?;
-        let cluster_id = change.set_labels(name, before.as_ref(), &after).await?;
+        let cluster_id = change.set_labels(name, &after).await?;
+        // An enrolment locks the cluster before its token, too.
+        change.lock_cluster(cluster_id).await?;
 
         let lifetime = join_token_lifetime(request.lifetime_seconds);
         let token = NewJoinToken { cluster_id, hash: token_hash, lifetime, may_rejoin: request.rejoin };
@@ -115,7 +115,7 @@ impl Service {
         let mut effect = effect_of_labels(&mut change.tx, name, &before, &after).await?;
         super::variants::add_reassignments(&mut effect, &mut change.tx, name, &after).await?;
         if !dry_run {
-            change.set_labels(name, Some(&before), &after).await?;
+            change.set_labels(name, &after).await?;
             let detail = describe_labels(&after);
             Subject::cluster(name).note(&mut *change.tx, &caller.name, "cluster label", &detail).await?;
             change.commit().await?;
@@ -127,6 +127,7 @@ impl Service {
         let mut change = self.begin_change().await?;
         change.require_cluster(name).await?;
         super::savings::note_removal(&mut change.tx, name).await?;
+        db::placement::delete_usage_of(&mut change.tx, name).await?;
         db::clusters::remove(&mut *change.tx, name).await?;
         // A synced FleetCluster goes on to label the next cluster of this name.
         if db::owners::of_cluster(&mut *change.tx, name).await?.is_none() {
