@@ -6,6 +6,7 @@ pub mod calendar;
 pub mod cleanup;
 pub mod clock;
 pub mod grouping;
+pub mod holds;
 pub mod object;
 pub mod packed;
 pub mod permits;

@@ -1,10 +1,15 @@
 //! How a cluster's policies get from the hub to its agent: what a session sends, and what the agent then holds.
 
+mod stops;
+mod writes;
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use shipshape_crds::{PolicyKey, marks};
+pub use stops::{Order, Prerequisite, Stop, StopReasons};
+pub use writes::Writes;
 
 use crate::{
     object::Object,

@@ -65,10 +65,6 @@ impl Policies {
         self.may_start.cancel();
     }
 
-    pub fn is_behind(&self, hubs_generation: u64) -> bool {
-        self.accepted.lock().generation.as_ref().is_some_and(|own| own.number < hubs_generation)
-    }
-
     /// False from the moment that this revision is replaced or deleted. Its controller learns that only a little later,
     /// and must not use a resume or a looser budget that came with the change.
     pub fn is_in_force(&self, policy: &Policy) -> bool {
@@ -117,6 +113,7 @@ impl Policies {
 
         let commit = |accepted: &mut Accepted| {
             accepted.commit(generation.clone(), terms.clone(), &fitting, is_removed);
+            self.stop_reasons.lock().add_halt_to(accepted);
             for held in accepted.policies.iter_mut().filter(|held| held.withdrawn) {
                 held.cascade |= cascades.contains(&(&held.key).into());
             }

@@ -1,18 +1,9 @@
-//! Whether the whole cluster stands still: because it is halted, or because the hub cannot vouch for its policies.
-//!
-//! A reason to stop takes effect as soon as it is heard. Going on again takes effect only once it is stored.
+//! Stops the cluster and lets it go on, as [`shipshape_core::sync::StopReasons`] decides.
 
-use shipshape_core::sync::Doubt;
+use shipshape_core::sync::{Doubt, Order, Prerequisite};
 
 use super::Policies;
 use crate::cluster::ApiError;
-
-/// The reasons to stop that have been heard, and may not be stored yet.
-#[derive(Default)]
-pub(super) struct StopReasons {
-    is_halted: bool,
-    doubt: Option<Doubt>,
-}
 
 impl Policies {
     pub fn is_halted(&self) -> bool {
@@ -23,10 +14,7 @@ impl Policies {
     pub(super) fn halt_cause(&self) -> Option<String> {
         self.context.config.hub.as_ref()?;
         let accepted = self.accepted.lock().clone();
-        let reasons = self.stop_reasons.lock();
-        let doubt = reasons.doubt.or(accepted.doubt).map(|doubt| doubt.to_string());
-        let is_halted = reasons.is_halted || accepted.halt.is_some();
-        doubt.or_else(|| is_halted.then(|| "nothing is changed until `shipshape resume`".into()))
+        self.stop_reasons.lock().cause(&accepted).map(|stop| stop.to_string())
     }
 
     /// Passes a change on to the executor, through the permits, and to the statuses.
@@ -35,32 +23,46 @@ impl Policies {
         self.inputs.send_replace(());
     }
 
-    pub fn hear_halt(&self) {
-        self.stop_reasons.lock().is_halted = true;
+    /// Whatever in the order stops the cluster takes effect at once.
+    pub fn hear_order(&self, order: &Order, has_received_commit: bool) {
+        let accepted = self.accepted.lock().clone();
+        self.stop_reasons.lock().hear_order(order, &accepted, has_received_commit);
         self.enforce_halt();
     }
 
+    #[cfg(test)]
+    pub fn hear_halt(&self) {
+        self.hear_order(&Order { halt: Some("halt".into()), ..Order::default() }, true);
+    }
+
     pub fn hear_doubt(&self, doubt: Doubt) {
-        self.stop_reasons.lock().doubt = Some(doubt);
+        self.stop_reasons.lock().hear_doubt(doubt);
         self.enforce_halt();
     }
 
     /// Ends any doubt, once a commit has been stored.
     pub(super) fn end_doubt(&self) {
-        self.stop_reasons.lock().doubt = None;
+        self.stop_reasons.lock().note_stored_commit();
         self.context.lease.forget_unattended();
         self.enforce_halt();
     }
 
-    /// Makes a halt, or its end, outlast this process.
-    pub async fn store_halt(&self, halt: Option<String>) -> Result<(), ApiError> {
-        self.amend(|accepted| accepted.halt = halt).await
+    /// What the caller must see stored before it calls [`Self::store_order`].
+    pub fn prerequisite(&self, order: &Order, has_received_commit: bool) -> Option<Prerequisite> {
+        let accepted = self.accepted.lock().clone();
+        self.stop_reasons.lock().prerequisite(order, &accepted, has_received_commit)
     }
 
-    /// Ends the halt. The resume must have been stored, and no later halt may have overtaken it.
-    pub fn resume(&self) {
-        self.stop_reasons.lock().is_halted = false;
+    /// Makes a halt, or its end, outlast this process. A resume then takes effect, unless an order has overtaken it.
+    pub async fn store_order(&self, order: &Order) -> Result<(), ApiError> {
+        self.amend(|accepted| accepted.halt.clone_from(&order.halt)).await?;
+        let was_halted = self.permits.is_halted();
+        self.stop_reasons.lock().note_stored_order(order);
         self.enforce_halt();
+        if was_halted && !self.is_halted() {
+            tracing::warn!("the hub has resumed this cluster");
+        }
+        Ok(())
     }
 
     pub async fn store_doubt(&self, doubt: Doubt) -> Result<(), ApiError> {

@@ -25,7 +25,6 @@ use std::{
 pub use accepted::Delivery;
 use accepted::Rejection;
 use events::EventQueue;
-use halt::StopReasons;
 pub use hub_view::HubView;
 use parking_lot::Mutex;
 pub use parts::{Divisible, PartedSecret};
@@ -34,7 +33,7 @@ use shipshape_core::{
     calendar::Closure,
     object::{Object, ObjectKey},
     permits::Terms,
-    sync::{Accepted, Doubt},
+    sync::{Accepted, StopReasons},
 };
 use shipshape_crds::{Document, Kind, PolicyKey, Spec};
 use shipshape_proto::v1;
@@ -154,8 +153,8 @@ impl Policies {
     pub async fn load(context: Context, watches: &Watches, permits: Arc<Permits>) -> Result<Arc<Self>, Error> {
         let mut store = Store::new(&context.api, &context.config);
         let mut accepted = store.read().await?;
-        if context.config.hub.is_some() && accepted.generation.is_some() && context.lease.was_unattended() {
-            accepted.doubt.get_or_insert(Doubt::Unattended);
+        if context.config.hub.is_some() && context.lease.was_unattended() {
+            accepted.note_unattended();
         }
         // An agent that has a hub and has never heard from it may be under a budget, so it waits.
         if context.config.hub.is_none() {

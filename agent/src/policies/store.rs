@@ -4,7 +4,7 @@ use std::{convert::Infallible, fs, hash::Hash, path::PathBuf, sync::Arc};
 
 use shipshape_core::{
     permits::Terms,
-    sync::{Accepted, Doubt, Held},
+    sync::{Accepted, Held, Writes},
 };
 
 use super::{Divisible, PartedSecret, Policies, parts::Found};
@@ -38,6 +38,7 @@ pub(super) struct Store {
     secret: PartedSecret<Accepted>,
     /// The file with the count of writes. It is outside etcd, so a backup of the cluster does not take it back in time.
     count_file: PathBuf,
+    writes: Writes,
 }
 
 impl Store {
@@ -45,19 +46,17 @@ impl Store {
         Self {
             secret: PartedSecret::new(api, &config.namespace, "shipshape-policies"),
             count_file: config.state_dir.join("policy-writes"),
+            writes: Writes::default(),
         }
     }
 
     /// What is stored, with a doubt if that is known to be less than was once accepted.
     pub async fn read(&mut self) -> Result<Accepted, Error> {
         let Some(Found { state: mut accepted, is_whole }) = self.secret.read().await? else {
-            return Ok(Accepted::default());
+            return Ok(Accepted { writes: self.counted_writes(), ..Accepted::default() });
         };
         let counted = self.counted_writes();
-        if !is_whole || accepted.writes < counted {
-            accepted.doubt = Some(Doubt::Restored);
-            accepted.writes = accepted.writes.max(counted);
-        }
+        self.writes.note_read(&mut accepted, is_whole, counted);
         Ok(accepted)
     }
 
@@ -66,11 +65,19 @@ impl Store {
         text.and_then(|text| text.parse().ok()).unwrap_or(0)
     }
 
+    /// Notes the count of what the store is known to have, which an earlier leader may have written.
+    fn count(&self, stored: &Accepted) {
+        if self.counted_writes() < stored.writes {
+            // A state directory that cannot take this takes no journal entry either, and then nothing is changed.
+            let _ = fs::write(&self.count_file, stored.writes.to_string());
+        }
+    }
+
     async fn write(&mut self, accepted: &mut Accepted, is_leader: bool) -> Result<(), ApiError> {
-        accepted.writes += 1;
+        self.writes.begin(accepted);
         self.secret.write(accepted.clone(), is_leader).await?;
-        // A state directory that cannot take this takes no journal entry either, and then nothing is changed.
-        let _ = fs::write(&self.count_file, accepted.writes.to_string());
+        self.writes.confirm();
+        self.count(accepted);
         Ok(())
     }
 }
@@ -88,15 +95,17 @@ pub async fn forget_generation_if_empty(api: &Api, config: &Config) -> Result<()
 }
 
 impl Policies {
-    /// Changes the store and then the copy in memory. It writes nothing if nothing changes.
+    /// Changes the store and then the copy in memory. It writes nothing if the store is known to have the result.
     pub(super) async fn amend(&self, change: impl FnOnce(&mut Accepted)) -> Result<(), ApiError> {
         let mut store = self.store.lock().await;
         let before = self.accepted.lock().clone();
         let mut after = Accepted::clone(&before);
         change(&mut after);
-        if after != *before {
+        if store.writes.is_needed(&before, &after) {
             store.write(&mut after, self.context.lease.is_held()).await?;
             *self.accepted.lock() = Arc::new(after);
+        } else {
+            store.count(&after);
         }
         Ok(())
     }
@@ -116,7 +125,9 @@ impl Policies {
     async fn repair_store(&self) -> Result<(), ApiError> {
         let mut store = self.store.lock().await;
         let mut accepted = Accepted::clone(&self.accepted.lock());
-        if store.read().await.is_ok_and(|stored| stored == accepted) {
+        let read = store.read().await;
+        if read.is_ok_and(|stored| !store.writes.is_needed(&stored, &accepted)) {
+            store.count(&accepted);
             return Ok(());
         }
         self.context.lease.acquired().await;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shipshape_core::sync::Doubt;
+use shipshape_core::sync::{Doubt, Order};
 use shipshape_crds::status::Phase;
 use shipshape_proto::v1::PolicyRevision;
 
@@ -14,6 +14,10 @@ use crate::policy::Policy;
 
 fn versions(running: &[Arc<Policy>]) -> Vec<&str> {
     running.iter().map(|policy| policy.version.as_str()).collect()
+}
+
+fn halt() -> Order {
+    Order { serial: 1, halt: Some("halt-1".into()), ..Order::default() }
 }
 
 /// A policy set in which revision 1 of the hub's policy `jobs` runs.
@@ -61,12 +65,12 @@ async fn a_halt_takes_effect_before_it_is_stored_and_outlasts_a_restart_once_it_
     let (policies, _) = with_one_policy(&mut scene).await;
     assert!(!policies.permits.is_halted());
 
-    policies.hear_halt();
+    policies.hear_order(&halt(), true);
     assert!(policies.permits.is_halted());
-    scene.fail_to_store(policies.store_halt(Some("halt-1".into()))).await;
+    scene.fail_to_store(policies.store_order(&halt())).await;
     assert!(policies.is_halted());
 
-    scene.store(policies.store_halt(Some("halt-1".into()))).await;
+    scene.store(policies.store_order(&halt())).await;
     assert!(scene.load().await.permits.is_halted());
 }
 
@@ -74,21 +78,20 @@ async fn a_halt_takes_effect_before_it_is_stored_and_outlasts_a_restart_once_it_
 async fn a_resume_takes_effect_only_once_it_is_stored() {
     let mut scene = Scene::new().await;
     let (policies, _) = with_one_policy(&mut scene).await;
-    policies.hear_halt();
-    scene.store(policies.store_halt(Some("halt-1".into()))).await;
+    policies.hear_order(&halt(), true);
+    scene.store(policies.store_order(&halt())).await;
 
-    scene.fail_to_store(policies.store_halt(None)).await;
-    policies.resume();
+    let resume = Order { serial: 2, ..Order::default() };
+    policies.hear_order(&resume, true);
+    scene.fail_to_store(policies.store_order(&resume)).await;
     assert!(policies.permits.is_halted(), "the write failed");
 
-    let mut storing = Box::pin(policies.store_halt(None));
+    let mut storing = Box::pin(policies.store_order(&resume));
     let write = scene.await_write(&mut storing).await;
-    policies.resume();
     assert!(policies.permits.is_halted(), "the write has no answer yet");
 
     scene.complete(write);
     storing.await.unwrap();
-    policies.resume();
     assert!(!policies.permits.is_halted());
     assert!(!scene.load().await.permits.is_halted());
 }
@@ -163,4 +166,25 @@ async fn a_commit_that_cannot_be_stored_changes_no_policy_and_stops_the_cluster(
     scene.store(commit(&policies, 2, upserts([revision("jobs", 2)]))).await;
     assert!(!policies.is_in_force(&policy));
     assert!(!policies.permits.is_halted());
+}
+
+#[tokio::test]
+async fn a_commit_stores_the_halt_that_has_been_heard() {
+    let mut scene = Scene::new().await;
+    let (policies, _) = with_one_policy(&mut scene).await;
+
+    policies.hear_order(&halt(), true);
+    scene.store(commit(&policies, 2, removal("jobs"))).await;
+    assert!(scene.load().await.is_halted());
+}
+
+#[tokio::test]
+async fn after_a_failed_write_even_an_order_that_changes_nothing_is_written() {
+    let mut scene = Scene::new().await;
+    let (policies, _) = with_one_policy(&mut scene).await;
+    scene.store(policies.store_order(&halt())).await;
+
+    scene.fail_to_store(policies.store_order(&Order::default())).await;
+    scene.store(policies.store_order(&halt())).await;
+    assert!(scene.load().await.is_halted());
 }

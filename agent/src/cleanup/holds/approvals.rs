@@ -2,19 +2,16 @@
 
 use std::sync::Arc;
 
-use jiff::SignedDuration;
 use shipshape_core::cleanup::{Breadth, Candidate};
 use shipshape_proto::v1::HoldListing;
 use shipshape_render::text::count;
 
-use super::{Approval, Holds, listings::Listing, unapproved};
+use super::{Holds, listings::Listing, unapproved};
 use crate::{
     cleanup::{Cleanup, hold::fingerprint, run::Run},
     policy::PolicyId,
 };
 
-/// A plan's approval waits this long for its policy, whose wave may come days after the apply.
-const AWAITS_POLICY: SignedDuration = SignedDuration::from_hours(7 * 24);
 /// The most objects that confirming a plan approves in one cluster.
 const MOST_PLANNED: usize = 200_000;
 
@@ -71,18 +68,10 @@ impl Cleanup {
         let listing = self.holds.listings.lock().take(listing_id, &id).ok_or(ApprovalError::UnknownListing)?;
         let run = self.run_with_id(&id);
         let is_of_hold = listing.version.is_some();
-        if is_of_hold && listing.version.as_ref() != run.as_ref().map(|run| &run.policy().version) {
-            return Err(ApprovalError::Changed);
-        }
-        let approved = format!("{} may go", count(listing.objects.len(), "due object"));
+        let running_version = run.as_ref().map(|run| run.policy().version.as_str());
         let now = self.context.api.now();
-        let approval = Approval {
-            policy: id,
-            breadth: listing.breadth,
-            objects: listing.objects,
-            expires: now + AWAITS_POLICY,
-            is_immediate,
-        };
+        let approval = listing.approve(running_version, is_immediate, now).ok_or(ApprovalError::Changed)?;
+        let approved = format!("{} may go", count(approval.objects.len(), "due object"));
         self.holds.add_approval(approval, now);
         // Asking whether the policy is held also has it take up the approval, so this is asked after a plan too.
         let still_held = run.filter(|run| run.held_by().is_some() && is_of_hold);

@@ -2,28 +2,20 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use shipshape_core::cleanup::Breadth;
+use shipshape_core::holds;
 use tokio::time::Instant;
 
-use crate::{cleanup::hold::Fingerprint, policy::PolicyId};
+use crate::policy::PolicyId;
 
 /// How long a person has to read a list and approve it.
 const LIFETIME: Duration = Duration::from_secs(3600);
 /// Beyond this, the oldest listings are forgotten early.
 const MOST_BYTES: usize = 8 << 20;
 
-pub struct Listing {
-    pub policy: PolicyId,
-    /// The version of the revision that was held. `None` for a plan, whose revision does not exist yet.
-    pub version: Option<String>,
-    pub breadth: Breadth,
-    pub objects: Vec<Fingerprint>,
-}
+pub type Listing = holds::Listing<PolicyId>;
 
-impl Listing {
-    fn bytes(&self) -> usize {
-        size_of::<Self>() + self.breadth.bytes() + size_of_val(&*self.objects)
-    }
+fn bytes_of(listing: &Listing) -> usize {
+    size_of::<Listing>() + listing.breadth.bytes() + size_of_val(&*listing.objects)
 }
 
 struct Remembered {
@@ -41,11 +33,11 @@ impl Listings {
     /// Returns the listing's id.
     pub fn remember(&mut self, listing: Listing) -> String {
         self.oldest_first.retain(|old| old.made.elapsed() < LIFETIME);
-        let mut bytes = listing.bytes() + self.oldest_first.iter().map(|old| old.listing.bytes()).sum::<usize>();
+        let mut bytes = bytes_of(&listing) + self.oldest_first.iter().map(|old| bytes_of(&old.listing)).sum::<usize>();
         while bytes > MOST_BYTES
             && let Some(oldest) = self.oldest_first.pop_front()
         {
-            bytes -= oldest.listing.bytes();
+            bytes -= bytes_of(&oldest.listing);
         }
         let id = uuid::Uuid::new_v4().simple().to_string();
         self.oldest_first.push_back(Remembered { id: id.clone(), made: Instant::now(), listing });

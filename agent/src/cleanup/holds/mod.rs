@@ -2,37 +2,35 @@
 //!
 //! A policy that has too much due at once is held ([`review`]). A person is then shown a list of its due objects
 //! ([`listings`]), and approves just those ([`approvals`]). Holds and approvals outlive the leader ([`store`]).
-//! Whoever may not approve cannot get round a hold with other policies ([`held_objects`]).
+//! The decisions are those of [`shipshape_core::holds`].
 
 mod approvals;
-mod held_objects;
 mod listings;
 mod review;
 mod store;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    convert::Infallible,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 pub use approvals::ApprovalError;
-pub use held_objects::{HeldObjects, Wanted, name_of};
 use jiff::Timestamp;
 use listings::Listings;
 use parking_lot::Mutex;
 use serde::Deserialize;
-use shipshape_core::cleanup::{Breadth, Guard, Outlook};
+pub use shipshape_core::holds::Wanted;
+use shipshape_core::{
+    cleanup::{Breadth, Guard, Outlook},
+    holds::{Approval, HeldObjects, Revision, Shared},
+    object::{ObjectKey, Resource},
+};
 use shipshape_crds::{
     gc::{GcSpec, GcStatus},
     status::{CommonStatus, Phase},
 };
 use tokio::sync::watch;
 
-use super::hold::{Fingerprint, Hold};
+use super::hold::{Fingerprint, Hold, fingerprint};
 use crate::{
     cluster::Api,
     policies::Policies,
@@ -42,24 +40,16 @@ use crate::{
 /// Policies that come and go this close together share one look for those that have gone.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
-/// An approval that its policy has yet to take up. After a plan, the policy may still be on its way.
-#[derive(Clone)]
-struct Approval {
-    policy: PolicyId,
-    /// The approval is only for a revision that deletes just what the person was shown.
-    breadth: Breadth,
-    objects: Vec<Fingerprint>,
-    expires: Timestamp,
-    /// As in [`shipshape_core::cleanup::Coverage`].
-    is_immediate: bool,
+/// This goes by the name, since the UID of a dependent is not at hand.
+pub fn name_of(kind: &Resource, key: &ObjectKey) -> Fingerprint {
+    fingerprint(&format!("{} {key}", kind.qualified_plural()))
 }
 
 #[derive(Default)]
 pub struct Holds {
     by_policy: Mutex<BTreeMap<PolicyId, Arc<Mutex<Hold>>>>,
-    /// No other lock is taken while this one is held.
-    held_objects: Mutex<HeldObjects>,
-    waiting: Mutex<Vec<Approval>>,
+    /// This is locked after a policy's hold, and before its index.
+    shared: Mutex<Shared<PolicyId>>,
     listings: Mutex<Listings>,
     /// When this agent found no holds stored, as it does after an upgrade from a release that stored none.
     began_empty: Mutex<Option<Timestamp>>,
@@ -85,50 +75,22 @@ impl Holds {
         predates_probation: impl FnOnce() -> bool,
     ) -> Arc<Mutex<Hold>> {
         let id = PolicyId::of(policy);
-        let breadth = Breadth::of(&policy.key, spec, &policy.matching);
+        let revision = Revision {
+            policy: &id,
+            is_local: policy.is_local(),
+            lineage: &policy.lineage,
+            version: &policy.version,
+            number: policy.revision,
+            keeps_holds: policy.keeps_holds,
+            breadth: Breadth::of(&policy.key, spec, &policy.matching),
+        };
+        let upgraded = *self.began_empty.lock();
+        let first_guard = |breadth| first_guard(policy, breadth, upgraded, predates_probation);
         let mut by_policy = self.by_policy.lock();
         let replaced = by_policy.remove(&id);
-        let last = replaced.as_ref().map(|hold| hold.lock()).filter(|last| last.lineage == policy.lineage);
-        let approved = match &last {
-            Some(last) if last.version == policy.version || breadth.is_within(&last.guard.breadth) => {
-                last.approved.clone()
-            }
-            _ => BTreeSet::new(),
-        };
-        let mut held_objects = self.held_objects.lock();
-        held_objects.by_policy.retain(|_, set| set.is_live(now));
-        let remembered_revision = held_objects.by_policy.get(&id).map(|set| set.revision);
-        let last_revision = last.as_ref().map(|last| last.revision).max(remembered_revision);
-        let revision = last_revision.map_or(policy.revision, |last| last.max(policy.revision));
-        // A change of labels can bring another variant of a revision, or an earlier one. Neither is an operator's word.
-        let is_old = !policy.is_local() && last_revision.is_some_and(|last| policy.revision <= last);
-        let shares_since = match &last {
-            Some(last) if last.version == policy.version => last.shares_since,
-            _ if policy.keeps_holds || is_old => {
-                held_objects.revise(&id, revision, breadth.deletes);
-                Some(now)
-            }
-            _ => {
-                held_objects.release(&id);
-                None
-            }
-        };
-        drop(held_objects);
-        let guard = match last {
-            Some(last) if last.version == policy.version => last.guard.clone(),
-            Some(last) => last.guard.revised(breadth),
-            None => first_guard(policy, breadth, *self.began_empty.lock(), predates_probation),
-        };
-        let hold = Arc::new(Mutex::new(Hold {
-            lineage: policy.lineage.clone(),
-            version: policy.version.clone(),
-            revision,
-            guard,
-            shares_since,
-            approved,
-            is_indexed: false,
-            compared: None,
-        }));
+        let last = replaced.as_ref().map(|hold| hold.lock());
+        let hold = Hold::begin(revision, last.as_deref(), &mut self.shared.lock().held_objects, now, first_guard);
+        let hold = Arc::new(Mutex::new(hold));
         by_policy.insert(id, hold.clone());
         self.note_change();
         hold
@@ -143,8 +105,8 @@ impl Holds {
     }
 
     /// A copy on which a plan can try its deletions.
-    pub fn copy_held_objects(&self) -> HeldObjects {
-        self.held_objects.lock().clone()
+    pub fn copy_held_objects(&self) -> HeldObjects<PolicyId> {
+        self.shared.lock().held_objects.clone()
     }
 
     /// Forgets the policies that have gone. One that only fails to run for now keeps its hold.
@@ -161,36 +123,15 @@ impl Holds {
 
     fn retain(&self, exists: impl Fn(&PolicyId) -> bool, now: Timestamp) {
         let forgotten = self.by_policy.lock().extract_if(.., |id, _| !exists(id)).count();
-        let has_swept = self.held_objects.lock().sweep(exists, now);
+        let has_swept = self.shared.lock().held_objects.sweep(exists, now);
         if forgotten > 0 || has_swept {
             self.note_change();
         }
     }
 
-    /// Keeps an approval until its policy takes it up. It takes the place of one for a plan that was never applied.
-    fn add_approval(&self, approval: Approval, now: Timestamp) {
-        let mut waiting = self.waiting.lock();
-        waiting.retain(|older| older.expires > now && older.policy != approval.policy);
-        waiting.push(approval);
-        drop(waiting);
+    fn add_approval(&self, approval: Approval<PolicyId>, now: Timestamp) {
+        self.shared.lock().approvals.add(approval, now);
         self.note_change();
-    }
-
-    /// Takes the waiting approvals that are meant for this revision, unless a newer one has already replaced it.
-    fn take_approvals(
-        &self,
-        policy: &Policy,
-        breadth: &Breadth,
-        now: Timestamp,
-        is_in_force: impl Fn() -> bool,
-    ) -> Vec<Approval> {
-        let is_meant = |approval: &mut Approval| {
-            approval.policy == PolicyId::of(policy)
-                && approval.breadth == *breadth
-                && approval.expires > now
-                && is_in_force()
-        };
-        self.waiting.lock().extract_if(.., is_meant).collect()
     }
 }
 

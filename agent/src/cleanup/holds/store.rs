@@ -1,19 +1,15 @@
 //! Keeps the holds in a Secret, so that any leader goes on with them.
 
-use std::{collections::BTreeSet, convert::Infallible, hash::Hash, sync::Arc, time::Duration};
+use std::{convert::Infallible, hash::Hash, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use shipshape_core::cleanup::{Breadth, Guard};
+use shipshape_core::holds::{self, Entry};
 use shipshape_transport::error_chain;
 
-use super::{Approval, Holds, held_objects::HeldSet};
+use super::Holds;
 use crate::{
-    cleanup::{
-        context::Context,
-        hold::{Fingerprint, Hold},
-    },
+    cleanup::context::Context,
     policies::{Divisible, PartedSecret},
     policy::PolicyId,
     retry::Retry,
@@ -22,80 +18,21 @@ use crate::{
 const SECRET: &str = "shipshape-holds";
 /// Changes that come this close together share one write.
 const WRITE_EVERY: Duration = Duration::from_millis(200);
-/// A longer approval is stored as several entries, so that each fits in a part.
-const OBJECTS_IN_AN_ENTRY: usize = 5000;
-/// A fingerprint takes up to twenty digits and a comma.
-const BYTES_FOR_AN_OBJECT: usize = 21;
-/// This allows for the policy's key, the ids and the field names.
-const BYTES_FOR_AN_ENTRY: usize = 768;
 
-/// This is a stored format.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stored {
-    entries: Vec<Entry>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
-    policy: PolicyId,
-    fact: Fact,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-enum Fact {
-    Guard {
-        lineage: String,
-        version: String,
-        #[serde(default)]
-        revision: u32,
-        guard: Guard,
-        #[serde(default)]
-        shares_since: Option<Timestamp>,
-    },
-    /// The policy's holds remember objects, which the next two kinds of entry name.
-    HeldSet {
-        limit: u32,
-        revision: u32,
-        until: Option<Timestamp>,
-    },
-    Held {
-        objects: Vec<Fingerprint>,
-    },
-    Spent {
-        objects: Vec<Fingerprint>,
-    },
-    /// This entry comes after its policy's guard.
-    Approved {
-        objects: Vec<Fingerprint>,
-    },
-    Waiting {
-        breadth: Breadth,
-        objects: Vec<Fingerprint>,
-        expires: Timestamp,
-    },
-}
+type Stored = holds::Stored<PolicyId>;
 
 impl Divisible for Stored {
-    type Item = Entry;
+    type Item = Entry<PolicyId>;
 
-    fn items(&mut self) -> &mut Vec<Entry> {
+    fn items(&mut self) -> &mut Vec<Self::Item> {
         &mut self.entries
     }
 
-    fn bytes(entry: &Entry) -> usize {
-        let fact_bytes = match &entry.fact {
-            Fact::Guard { guard, .. } => guard.breadth.bytes(),
-            Fact::HeldSet { .. } => 0,
-            Fact::Approved { objects } | Fact::Held { objects } | Fact::Spent { objects } => {
-                objects.len() * BYTES_FOR_AN_OBJECT
-            }
-            Fact::Waiting { breadth, objects, .. } => breadth.bytes() + objects.len() * BYTES_FOR_AN_OBJECT,
-        };
-        fact_bytes + BYTES_FOR_AN_ENTRY
+    fn bytes(entry: &Self::Item) -> usize {
+        entry.bytes()
     }
 
-    fn identity(entry: &Entry) -> impl Hash {
+    fn identity(entry: &Self::Item) -> impl Hash {
         &entry.policy
     }
 }
@@ -103,7 +40,8 @@ impl Divisible for Stored {
 /// The Secret, and what it is known to have.
 pub struct HoldsSecret {
     secret: PartedSecret<Stored>,
-    contents: Stored,
+    /// This is `None` after a failed write, which may have taken effect all the same.
+    contents: Option<Stored>,
 }
 
 impl Holds {
@@ -121,92 +59,22 @@ impl Holds {
         let contents = found.map(|found| found.state).unwrap_or_default();
         self.restore(&contents);
         self.stored.send_replace(Some(0));
-        HoldsSecret { secret, contents }
+        HoldsSecret { secret, contents: Some(contents) }
     }
 
     pub(super) fn restore(&self, stored: &Stored) {
-        for entry in &stored.entries {
-            self.restore_entry(entry.clone());
-        }
-    }
-
-    fn restore_entry(&self, Entry { policy, fact }: Entry) {
-        match fact {
-            Fact::Guard { lineage, version, revision, guard, shares_since } => {
-                let approved = BTreeSet::new();
-                let hold = Hold {
-                    lineage,
-                    version,
-                    revision,
-                    guard,
-                    shares_since,
-                    approved,
-                    is_indexed: false,
-                    compared: None,
-                };
-                self.by_policy.lock().insert(policy, Arc::new(Mutex::new(hold)));
-            }
-            Fact::HeldSet { limit, revision, until } => {
-                let set = HeldSet { limit, revision, until, ..HeldSet::default() };
-                self.held_objects.lock().by_policy.insert(policy, set);
-            }
-            Fact::Held { objects } => {
-                if let Some(set) = self.held_objects.lock().by_policy.get_mut(&policy) {
-                    set.earlier.extend(objects);
-                }
-            }
-            Fact::Spent { objects } => {
-                if let Some(set) = self.held_objects.lock().by_policy.get_mut(&policy) {
-                    set.spent.extend(objects);
-                }
-            }
-            Fact::Approved { objects } => {
-                if let Some(hold) = self.by_policy.lock().get(&policy) {
-                    hold.lock().approved.extend(objects);
-                }
-            }
-            Fact::Waiting { breadth, objects, expires } => {
-                self.waiting.lock().push(Approval { policy, breadth, objects, expires, is_immediate: false });
-            }
-        }
+        let (holds, shared) = stored.restore();
+        *self.by_policy.lock() = holds.into_iter().map(|(policy, hold)| (policy, Arc::new(Mutex::new(hold)))).collect();
+        *self.shared.lock() = shared;
     }
 
     pub(super) fn snapshot(&self, now: Timestamp) -> Stored {
-        let mut entries = vec![];
-        let mut add = |policy: &PolicyId, fact: Fact| entries.push(Entry { policy: policy.clone(), fact });
-        let waiting = self.waiting.lock().clone();
+        let mut stored = Stored::default();
         for (policy, hold) in self.by_policy.lock().iter() {
-            let hold = hold.lock();
-            let guard = hold.guard.clone();
-            let lineage = hold.lineage.clone();
-            let version = hold.version.clone();
-            add(
-                policy,
-                Fact::Guard { lineage, version, revision: hold.revision, guard, shares_since: hold.shares_since },
-            );
-            let approved: Vec<Fingerprint> = hold.approved.iter().copied().collect();
-            for objects in approved.chunks(OBJECTS_IN_AN_ENTRY) {
-                add(policy, Fact::Approved { objects: objects.to_vec() });
-            }
+            stored.add_hold(policy, &hold.lock());
         }
-        for (policy, set) in self.held_objects.lock().by_policy.iter().filter(|(_, set)| set.is_live(now)) {
-            add(policy, Fact::HeldSet { limit: set.limit, revision: set.revision, until: set.until });
-            let held: Vec<Fingerprint> = set.current.union(&set.earlier).copied().collect();
-            for objects in held.chunks(OBJECTS_IN_AN_ENTRY) {
-                add(policy, Fact::Held { objects: objects.to_vec() });
-            }
-            let spent: Vec<Fingerprint> = set.spent.iter().copied().collect();
-            for objects in spent.chunks(OBJECTS_IN_AN_ENTRY) {
-                add(policy, Fact::Spent { objects: objects.to_vec() });
-            }
-        }
-        let unexpired = waiting.iter().filter(|approval| approval.expires > now);
-        for Approval { policy, breadth, objects, expires, .. } in unexpired {
-            for objects in objects.chunks(OBJECTS_IN_AN_ENTRY) {
-                add(policy, Fact::Waiting { breadth: breadth.clone(), objects: objects.to_vec(), expires: *expires });
-            }
-        }
-        Stored { entries }
+        stored.add_shared(&self.shared.lock(), now);
+        stored
     }
 
     pub async fn keep_stored(&self, context: &Context, mut store: HoldsSecret) -> Infallible {
@@ -216,12 +84,13 @@ impl Holds {
             context.lease.acquired().await;
             let change_count = *changes.borrow_and_update();
             let wanted = self.snapshot(context.api.now());
-            if wanted != store.contents {
+            if store.contents.as_ref() != Some(&wanted) {
+                store.contents = None;
                 if let Err(error) = store.secret.write(wanted.clone(), true).await {
                     retry.after_at_least(error.retry_after, error.message).await;
                     continue;
                 }
-                store.contents = wanted;
+                store.contents = Some(wanted);
             }
             self.stored.send_replace(Some(change_count));
             tokio::time::sleep(WRITE_EVERY).await;

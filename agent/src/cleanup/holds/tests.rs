@@ -1,6 +1,6 @@
 //! Which holds, listings and approvals carry over to a new revision or a new leader, and which do not.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use jiff::SignedDuration;
 use serde_json::json;
@@ -56,11 +56,11 @@ fn holding(policy: &Policy) -> Holds {
     let hold = begin(&holds, policy);
     assert!(hold.lock().guard.review(u64::from(MaxDue::Default.objects()) + 1, None, NOW));
     hold.lock().approved.insert(fingerprint("uid-1"));
-    holds.held_objects.lock().remember(PolicyId::of(policy), policy.revision, MaxDue::Default, &backlog(0..300));
+    holds.shared.lock().held_objects.remember(PolicyId::of(policy), policy.revision, MaxDue::Default, &backlog(0..300));
     holds
 }
 
-fn approval(policy: &Policy, uid: &str) -> Approval {
+fn approval(policy: &Policy, uid: &str) -> Approval<PolicyId> {
     Approval {
         policy: PolicyId::of(policy),
         breadth: breadth(policy),
@@ -72,7 +72,7 @@ fn approval(policy: &Policy, uid: &str) -> Approval {
 
 /// The objects of the approvals that the policy takes up at `now`.
 fn taken(holds: &Holds, policy: &Policy, now: Timestamp) -> Vec<Fingerprint> {
-    let approvals = holds.take_approvals(policy, &breadth(policy), now, || true);
+    let approvals = holds.shared.lock().approvals.take(&PolicyId::of(policy), &breadth(policy), now);
     approvals.into_iter().flat_map(|approval| approval.objects).collect()
 }
 
@@ -117,7 +117,7 @@ fn deployers(version: &str) -> Policy {
 }
 
 fn admits(holds: &Holds, wanted: &[Wanted], now: Timestamp) -> bool {
-    holds.held_objects.lock().admit(wanted, now).is_ok()
+    holds.shared.lock().held_objects.admit(wanted, now).is_ok()
 }
 
 fn next_leader(holds: &Holds) -> Holds {
@@ -157,7 +157,7 @@ fn a_narrower_revision_that_is_held_too_forgets_none_of_the_first_holds_objects(
     let holds = holding(&revision("1", 60));
     let narrower = deployers("2");
     begin(&holds, &narrower);
-    holds.held_objects.lock().remember(PolicyId::of(&narrower), 2, MaxDue::Policy(70), &backlog(0..80));
+    holds.shared.lock().held_objects.remember(PolicyId::of(&narrower), 2, MaxDue::Policy(70), &backlog(0..80));
     begin(&holds, &deployers("3"));
     assert!(!admits(&holds, &backlog(200..251), NOW));
 }
@@ -176,7 +176,7 @@ fn held_objects_that_fall_due_later_go_steadily_but_not_in_a_burst() {
 #[test]
 fn approved_objects_do_not_count() {
     let holds = holding(&revision("1", 60));
-    holds.held_objects.lock().approve(0..200);
+    holds.shared.lock().held_objects.approve(0..200);
     assert!(admits(&holds, &backlog(0..250), NOW));
     assert!(!admits(&holds, &backlog(250..251), NOW));
 }
@@ -195,7 +195,7 @@ fn the_objects_of_a_withdrawn_policy_are_remembered_for_a_week_and_its_old_revis
 fn the_week_does_not_pass_while_the_policy_is_paused() {
     let policy = revision("1", 60);
     let holds = holding(&policy);
-    holds.held_objects.lock().start_expiry(&PolicyId::of(&policy), NOW);
+    holds.shared.lock().held_objects.start_expiry(&PolicyId::of(&policy), NOW);
     let paused = GcSpec { paused: true, ..spec(&policy).clone() };
     holds.begin(&deployers("2"), &paused, NOW, || false);
     assert!(!admits(&holds, &backlog(0..51), NOW + HOUR * 9000));
@@ -209,7 +209,6 @@ fn an_approval_is_taken_once_and_only_by_the_revision_that_was_shown() {
 
     assert!(taken(&holds, &revision("2", 30), NOW).is_empty());
     assert!(taken(&holds, &policy, NOW + HOUR).is_empty());
-    assert!(holds.take_approvals(&policy, &breadth(&policy), NOW, || false).is_empty());
     assert_eq!(taken(&holds, &policy, NOW), [fingerprint("uid-1")]);
     assert!(taken(&holds, &policy, NOW).is_empty());
 }

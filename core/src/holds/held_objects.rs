@@ -4,15 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
-use shipshape_core::{
-    cleanup::MaxDue,
-    object::{ObjectKey, Resource},
-};
 
-use crate::{
-    cleanup::hold::{Fingerprint, fingerprint},
-    policy::PolicyId,
-};
+use super::Fingerprint;
+use crate::cleanup::MaxDue;
 
 /// For how long the objects are remembered once their policy runs again, or has been withdrawn.
 const REMEMBERED_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -20,11 +14,6 @@ const REMEMBERED_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 const COUNTS_FOR: SignedDuration = SignedDuration::from_mins(1);
 /// A hold remembers at most this many objects more than its limit, the longest overdue first.
 const MOST_OVER_LIMIT: usize = 20_000;
-
-/// This goes by the name, since the UID of a dependent is not at hand.
-pub fn name_of(kind: &Resource, key: &ObjectKey) -> Fingerprint {
-    fingerprint(&format!("{} {key}", kind.qualified_plural()))
-}
 
 /// An object that a revision wants to delete.
 #[derive(Clone, Copy)]
@@ -36,7 +25,7 @@ pub struct Wanted {
 
 /// What the holds of one policy have covered.
 #[derive(Clone, Default)]
-pub struct HeldSet {
+pub(super) struct HeldSet {
     pub limit: u32,
     /// The highest revision number that the policy has had here.
     pub revision: u32,
@@ -86,18 +75,33 @@ impl HeldSet {
 }
 
 /// Each method that returns a `bool` says whether there is a change to store.
-#[derive(Clone, Default)]
-pub struct HeldObjects {
-    pub(super) by_policy: BTreeMap<PolicyId, HeldSet>,
+#[derive(Clone)]
+pub struct HeldObjects<Id> {
+    pub(super) by_policy: BTreeMap<Id, HeldSet>,
 }
 
-impl HeldObjects {
+impl<Id> Default for HeldObjects<Id> {
+    fn default() -> Self {
+        Self { by_policy: BTreeMap::new() }
+    }
+}
+
+impl<Id: Clone + Ord> HeldObjects<Id> {
     pub fn is_empty(&self) -> bool {
         self.by_policy.is_empty()
     }
 
+    /// The highest revision number that the policy has had here, if its holds remember objects.
+    pub(super) fn revision_of(&self, id: &Id) -> Option<u32> {
+        self.by_policy.get(id).map(|set| set.revision)
+    }
+
+    pub(super) fn forget_expired(&mut self, now: Timestamp) {
+        self.by_policy.retain(|_, set| set.is_live(now));
+    }
+
     /// Notes what a held policy now has due.
-    pub fn remember(&mut self, id: PolicyId, revision: u32, limit: MaxDue, due: &[Wanted]) -> bool {
+    pub fn remember(&mut self, id: Id, revision: u32, limit: MaxDue, due: &[Wanted]) -> bool {
         let limit = limit.objects();
         let set = self.by_policy.entry(id).or_insert_with(|| HeldSet { limit, revision, ..HeldSet::default() });
         let current = due.iter().take(Self::most_remembered(limit)).map(|object| object.name).collect();
@@ -108,13 +112,13 @@ impl HeldObjects {
         has_changed
     }
 
-    pub fn most_remembered(limit: u32) -> usize {
+    pub(super) fn most_remembered(limit: u32) -> usize {
         limit as usize + MOST_OVER_LIMIT
     }
 
     /// Counts the objects against every hold that covers them. If they do not all fit, none is counted.
     pub fn admit(&mut self, wanted: &[Wanted], now: Timestamp) -> Result<bool, MaxDue> {
-        self.by_policy.retain(|_, set| set.is_live(now));
+        self.forget_expired(now);
         for set in self.by_policy.values_mut() {
             set.recent.retain(|_, until| now < *until);
             if !set.has_room_for(wanted) {
@@ -144,12 +148,12 @@ impl HeldObjects {
     }
 
     /// An operator has applied a new revision of the policy.
-    pub fn release(&mut self, id: &PolicyId) {
+    pub fn release(&mut self, id: &Id) {
         self.by_policy.remove(id);
     }
 
     /// The policy has a new revision that releases nothing. Time in which it does not delete proves nothing.
-    pub(super) fn revise(&mut self, id: &PolicyId, revision: u32, deletes: bool) {
+    pub(super) fn revise(&mut self, id: &Id, revision: u32, deletes: bool) {
         let Some(set) = self.by_policy.get_mut(id) else { return };
         let current = std::mem::take(&mut set.current);
         let earlier = std::mem::replace(&mut set.earlier, current);
@@ -161,18 +165,18 @@ impl HeldObjects {
     }
 
     /// Starts the week after which the policy's objects are forgotten, unless it has begun.
-    pub fn start_expiry(&mut self, id: &PolicyId, now: Timestamp) -> bool {
+    pub fn start_expiry(&mut self, id: &Id, now: Timestamp) -> bool {
         let Some(set) = self.by_policy.get_mut(id).filter(|set| set.until.is_none()) else { return false };
         set.until = Some(now + REMEMBERED_FOR);
         true
     }
 
     /// Forgets what has expired, and starts the week of each policy that has been withdrawn.
-    pub(super) fn sweep(&mut self, exists: impl Fn(&PolicyId) -> bool, now: Timestamp) -> bool {
+    pub fn sweep(&mut self, exists: impl Fn(&Id) -> bool, now: Timestamp) -> bool {
         let count_before = self.by_policy.len();
-        self.by_policy.retain(|_, set| set.is_live(now));
+        self.forget_expired(now);
         let mut has_changed = self.by_policy.len() < count_before;
-        let withdrawn: Vec<PolicyId> = self.by_policy.keys().filter(|id| !exists(id)).cloned().collect();
+        let withdrawn: Vec<Id> = self.by_policy.keys().filter(|id| !exists(id)).cloned().collect();
         for id in &withdrawn {
             has_changed |= self.start_expiry(id, now);
         }
