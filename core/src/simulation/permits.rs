@@ -6,7 +6,10 @@ use fastrand::Rng;
 use shipshape_crds::budget::BudgetSpec;
 use world::{Agent, AgentSpec, Event, World};
 
-use super::{SECOND, pick};
+use super::{
+    SECOND, pick,
+    seeds::{Tally, explore, hunt},
+};
 use crate::permits::OUTSTANDING;
 
 /// The longest delay on a healthy network, in microseconds.
@@ -63,39 +66,55 @@ fn schedule_random_fault(world: &mut World, random: &mut Rng) {
     }
 }
 
+/// Draws budgets and agents until the hub would accept them.
+fn random_world(random: &mut Rng) -> World {
+    loop {
+        let budgets: Vec<_> = (0..random.usize(1..=2)).map(|_| random_budget(random)).collect();
+        let agents: Vec<_> = (0..random.usize(2..=4)).map(|_| random_agent(random, budgets.len())).collect();
+        let max_delay = pick(random, &[2000, 40_000, 400_000]);
+        if let Some(world) = World::new(random.u64(..), budgets, &agents, max_delay) {
+            return world;
+        }
+    }
+}
+
+fn run(seed: u64, spends_late: bool, tally: &mut Tally) {
+    let mut random = Rng::with_seed(seed);
+    let mut world = random_world(&mut random);
+    world.spends_late = spends_late;
+    for _ in 0..8 {
+        schedule_random_fault(&mut world, &mut random);
+    }
+
+    let faults_end = 30 * SECOND;
+    world.run_until(faults_end);
+    let is_stuck = |world: &World| world.agents.iter().any(|agent| agent.calls.last() < Some(&faults_end));
+    for end in 31..90 {
+        if is_stuck(&world) {
+            world.run_until(end * SECOND);
+        }
+    }
+    world.assert_within_budgets();
+    assert!(!is_stuck(&world), "an agent has not gone on");
+    tally.add("calls", world.agents.iter().map(|agent| agent.calls.len() as u64).sum());
+}
+
 #[test]
 fn no_schedule_of_faults_breaks_a_budget_and_every_agent_goes_on_afterwards() {
-    let mut valid_fleets = 0;
-    for seed in 0..3000 {
-        let mut random = Rng::with_seed(seed);
-        let budgets: Vec<_> = (0..1 + seed % 2).map(|_| random_budget(&mut random)).collect();
-        let agents: Vec<_> = (0..2 + seed % 3).map(|_| random_agent(&mut random, budgets.len())).collect();
-        let max_delay = pick(&mut random, &[2000, 40_000, 400_000]);
-        let Some(mut world) = World::new(seed, budgets, &agents, max_delay) else { continue };
-        for _ in 0..8 {
-            schedule_random_fault(&mut world, &mut random);
-        }
+    explore("permits", |seed, tally| run(seed, false, tally));
+}
 
-        let faults_end = 30 * SECOND;
-        world.run_until(faults_end);
-        let is_stuck = |world: &World| world.agents.iter().any(|agent| agent.calls.last() < Some(&faults_end));
-        for end in 31..90 {
-            if is_stuck(&world) {
-                world.run_until(end * SECOND);
-            }
-        }
-        assert!(!is_stuck(&world), "seed {seed}: an agent has not gone on");
-        world.assert_within_budgets(seed);
-        valid_fleets += 1;
-    }
-    assert!(valid_fleets >= 2000, "only {valid_fleets} fleets were valid");
+#[test]
+#[should_panic(expected = "calls beyond the rate")]
+fn it_catches_an_agent_that_calls_after_its_permit_has_expired() {
+    hunt(|seed, tally| run(seed, true, tally));
 }
 
 /// Returns how many calls each agent sends in 100 seconds, after 10 seconds to get going.
 fn shares(budgets: Vec<BudgetSpec>, agents: &[AgentSpec]) -> Vec<usize> {
     let mut world = World::new(1, budgets, agents, SHORT_DELAY).unwrap();
     world.run_until(110 * SECOND);
-    world.assert_within_budgets(1);
+    world.assert_within_budgets();
     world.agents.iter().map(|agent| calls_since(agent, 10 * SECOND)).collect()
 }
 

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use shipshape_crds::budget::BudgetSpec;
+use smallvec::SmallVec;
 
 use crate::{
     permits::{Ask, Bucket, Grant, Lane, Limit, Line, Permit, SetAside, Terms, Wallet, grant},
-    simulation::EventQueue,
+    simulation::{EventQueue, seeds::trace},
 };
 
 /// Something that happens to one agent.
+#[derive(Debug)]
 pub enum Event {
     /// The agent looks at its wallet.
     Wake,
@@ -101,6 +103,8 @@ pub struct World {
     pub agents: Vec<Agent>,
     /// The longest that a message, a journal write or a wake-up takes.
     max_delay: i64,
+    /// This is a mistake that is put in on purpose, to show that the checks notice it.
+    pub spends_late: bool,
 }
 
 /// Returns the bucket of the budget with this index, or `None` if its clusters' offline rates overcommit it.
@@ -123,6 +127,7 @@ impl World {
             budgets,
             agents: agents.iter().map(|spec| Agent { spec: spec.clone(), ..Agent::default() }).collect(),
             max_delay,
+            spends_late: false,
         };
         for agent in 0..agents.len() {
             world.schedule(0, agent, Event::Restart { downtime: 0 });
@@ -136,6 +141,7 @@ impl World {
 
     pub fn run_until(&mut self, end: i64) {
         while let Some(AgentEvent { agent, event }) = self.queue.next_before(end) {
+            trace(format_args!("{} µs, agent {agent}: {event:?}", self.queue.now));
             self.handle(agent, event);
             self.run_agent(agent);
         }
@@ -154,7 +160,7 @@ impl World {
             Event::GrantArrives { session, grant } if session == agent.session => agent.wallet.receive(&grant, clock),
             Event::ReadyToCall { process, permit } if process == agent.process => {
                 agent.in_flight -= 1;
-                if agent.wallet.spend(&permit, clock) {
+                if agent.wallet.spend(&permit, clock) || self.spends_late {
                     agent.calls.push(now);
                 }
             }
@@ -180,10 +186,10 @@ impl World {
     /// Answers a request, as one transaction in the hub does.
     fn serve(&mut self, index: usize, session: u32, request: Ask) {
         let now = self.queue.now;
-        let budgets = self.agents[index].spec.budgets.clone();
+        let budgets = SmallVec::<[usize; 2]>::from_slice(&self.agents[index].spec.budgets);
         let since = self.agents[index].place_at(now).map_or(now, |place| place.since);
         let load = |&budget: &usize| Bucket { line: self.line_for(budget, index, since), ..self.buckets[budget] };
-        let mut buckets: Vec<_> = budgets.iter().map(load).collect();
+        let mut buckets: SmallVec<[Bucket; 2]> = budgets.iter().map(load).collect();
 
         let grant = grant(&mut buckets, now, request);
 
@@ -283,7 +289,7 @@ impl World {
     }
 
     /// Checks that no window of time holds more calls than a budget's rate pays for, plus its burst.
-    pub fn assert_within_budgets(&self, seed: u64) {
+    pub fn assert_within_budgets(&self) {
         for (index, budget) in self.budgets.iter().enumerate() {
             let Limit { per_second, burst } = Limit::of(budget, Lane::Deletions).unwrap();
             // This is the most by which any window that ends at the current call exceeds the rate.
@@ -293,7 +299,7 @@ impl World {
                 let paid_for = per_second * (call - previous_call) as f64 / 1e6;
                 excess = 1.0 + f64::max(0.0, excess - paid_for);
                 previous_call = call;
-                assert!(excess <= f64::from(burst) + 1e-6, "seed {seed}: {excess} over {budget:?} at {call}");
+                assert!(excess <= f64::from(burst) + 1e-6, "{excess} calls beyond the rate of {budget:?} at {call}");
             }
         }
     }
