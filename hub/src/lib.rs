@@ -237,7 +237,8 @@ impl Parts {
             shutdown: shutdown.clone(),
         };
         let http = monitor::router(monitor).merge(gateway::router(clients.clone())).merge(console::router(console));
-        let loops = Loops { service, sessions, notifier, metrics, retention: config.retention };
+        let loops =
+            Loops { service, sessions, notifier, metrics, retention: config.retention, prices: config.prices.clone() };
         Self { agents, clients, http, loops }
     }
 }

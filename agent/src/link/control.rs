@@ -12,7 +12,7 @@ use std::{
 use futures::{Stream, StreamExt, TryStreamExt, future::BoxFuture};
 use shipshape_core::{
     permits::{self, Grant, Terms},
-    sync::{self, Doubt},
+    sync::{self, Doubt, Order, Prerequisite},
 };
 use shipshape_proto::v1::{
     Answer, Commit, ControlResponse, HaltOrder, Heartbeat, Hello, Lane, PermitGrant, PermitRequest, Question, Refusal,
@@ -157,6 +157,15 @@ fn terms_of(commit: &Commit) -> Terms {
     }
 }
 
+fn order_of(message: &HaltOrder) -> Order {
+    Order {
+        serial: message.serial,
+        halt: Some(message.halt_id.clone()).filter(|id| !id.is_empty()),
+        generation: message.generation,
+        needs_adoption: message.needs_adoption,
+    }
+}
+
 fn unstored(error: ApiError) -> Status {
     Status::internal(format!("cannot store what it sent: {error}"))
 }
@@ -200,22 +209,11 @@ impl Session<'_> {
 
     /// Whatever stops the cluster takes effect at once. A resume is left to `store_halts`.
     fn receive_halt_order(&self, order: HaltOrder) {
-        if !order.halt_id.is_empty() {
-            if !self.permits.is_halted() {
-                tracing::warn!("the hub has halted this cluster");
-            }
-            self.policies.hear_halt();
+        if !order.halt_id.is_empty() && !self.permits.is_halted() {
+            tracing::warn!("the hub has halted this cluster");
         }
-        if self.awaits_adoption(&order) {
-            self.policies.hear_doubt(Doubt::NeedsAdoption);
-        } else if !self.has_received_commit.load(Ordering::Relaxed) && self.policies.is_behind(order.generation) {
-            self.policies.hear_doubt(Doubt::Behind);
-        }
+        self.policies.hear_order(&order_of(&order), self.has_received_commit.load(Ordering::Relaxed));
         self.halts.send_replace(order);
-    }
-
-    fn awaits_adoption(&self, order: &HaltOrder) -> bool {
-        order.needs_adoption && !self.has_received_commit.load(Ordering::Relaxed)
     }
 
     async fn obey_refusal(&self, refusal: i32) -> Result<(), ApiError> {
@@ -231,38 +229,25 @@ impl Session<'_> {
         let mut commits = self.committed.subscribe();
         loop {
             orders.changed().await.map_err(|_| stream_ended())?;
-            let order = orders.borrow_and_update().clone();
-            let halt = Some(order.halt_id.clone()).filter(|id| !id.is_empty());
-            let is_resume = halt.is_none() && self.permits.is_halted();
-            if self.awaits_adoption(&order) {
-                self.policies.store_doubt(Doubt::NeedsAdoption).await.map_err(unstored)?;
-            } else if is_resume {
-                // Whoever resumed did so for the policies of that moment, and not for those that this cluster last
-                // heard of.
-                let has_caught_up =
-                    async { commits.wait_for(|stored| *stored >= Some(order.generation)).await.map(drop) };
-                tokio::select! {
-                    _ = has_caught_up => {}
-                    _ = orders.changed() => {
-                        orders.mark_changed();
-                        continue;
+            let message = orders.borrow_and_update().clone();
+            let order = order_of(&message);
+            match self.policies.prerequisite(&order, self.has_received_commit.load(Ordering::Relaxed)) {
+                Some(Prerequisite::Doubt(doubt)) => self.policies.store_doubt(doubt).await.map_err(unstored)?,
+                Some(Prerequisite::Generation(number)) => {
+                    let has_caught_up = async { commits.wait_for(|stored| *stored >= Some(number)).await.map(drop) };
+                    tokio::select! {
+                        _ = has_caught_up => {}
+                        _ = orders.changed() => {
+                            orders.mark_changed();
+                            continue;
+                        }
                     }
                 }
+                None => {}
             }
-            let span = trace::continued(tracing::info_span!(target: trace::ONLY, "store halt"), &order.traceparent);
-            self.policies.store_halt(halt).instrument(span).await.map_err(unstored)?;
-            if is_resume && *self.halts.borrow() == order {
-                self.resume();
-            }
+            let span = trace::continued(tracing::info_span!(target: trace::ONLY, "store halt"), &message.traceparent);
+            self.policies.store_order(&order).instrument(span).await.map_err(unstored)?;
             self.outbox.send(Up::HaltConfirmed(order.serial)).await;
-        }
-    }
-
-    fn resume(&self) {
-        let was_halted = self.permits.is_halted();
-        self.policies.resume();
-        if was_halted && !self.permits.is_halted() {
-            tracing::warn!("the hub has resumed this cluster");
         }
     }
 

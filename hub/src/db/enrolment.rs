@@ -2,7 +2,7 @@
 
 use sqlx::PgExecutor;
 
-use super::PgConnection;
+use super::{PgConnection, columns::column};
 
 /// A cluster whose agent has proved who it is.
 #[derive(Clone, Debug)]
@@ -84,6 +84,29 @@ pub async fn find(executor: impl PgExecutor<'_>, name: &str, key_hash: &[u8]) ->
     )
     .fetch_optional(executor)
     .await
+}
+
+/// The cluster that a certificate names, and the SHA-256 of the certificate's key.
+pub struct ClaimedKey {
+    pub cluster: String,
+    pub key_hash: [u8; 32],
+}
+
+/// Works as [`find`] does for each claim, and answers in the same order.
+pub async fn find_each(executor: impl PgExecutor<'_>, claims: &[ClaimedKey]) -> sqlx::Result<Vec<Option<Cluster>>> {
+    let rows = sqlx::query!(
+        r#"SELECT c.id AS "id?", c.name AS "name?", c.uid AS "uid?"
+           FROM unnest($1::text[], $2::bytea[]) WITH ORDINALITY AS claim (name, key_hash, position)
+           LEFT JOIN LATERAL (
+               SELECT id, name, uid FROM clusters WHERE name = claim.name AND key_hash = claim.key_hash LIMIT 1
+           ) c ON true
+           ORDER BY position"#,
+        column(claims, |claim| &claim.cluster) as _,
+        column(claims, |claim| claim.key_hash.as_slice()) as _,
+    )
+    .fetch_all(executor)
+    .await?;
+    Ok(rows.into_iter().map(|row| Some(Cluster { id: row.id?, name: row.name?, uid: row.uid? })).collect())
 }
 
 pub struct NewestAdvice {

@@ -3,7 +3,7 @@
 use shipshape_crds::selector::ClusterSelector;
 use sqlx::PgExecutor;
 
-use super::PgConnection;
+use super::{PgConnection, columns::column};
 
 /// Halts have a lock of their own, so that none waits for an apply. Take it before any cluster's row.
 pub async fn lock(tx: &mut PgConnection) -> sqlx::Result<()> {
@@ -86,14 +86,35 @@ pub async fn states(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx:
     .await
 }
 
-/// Does nothing unless `serial` is that of the cluster's last order. The ids of the last 100 halts are kept, so that a
-/// halt which a restored cluster names is known to have been lifted.
-pub async fn confirm(executor: impl PgExecutor<'_>, cluster_id: i32, serial: i64) -> sqlx::Result<()> {
+/// Whether one of these clusters is connected, and has yet to confirm its last order.
+pub async fn is_any_awaited(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<bool> {
+    sqlx::query_scalar!(
+        r#"SELECT EXISTS (
+               SELECT FROM clusters JOIN connected_clusters USING (id) WHERE id = ANY($1) AND halt_confirmed <> halt_serial
+           ) AS "is_awaited!""#,
+        cluster_ids
+    )
+    .fetch_one(executor)
+    .await
+}
+
+/// An agent's word that it has obeyed the halt or the resume with this serial.
+pub struct Confirmation {
+    pub cluster_id: i32,
+    pub serial: i64,
+}
+
+/// Ignores a serial that is not that of its cluster's last order. The ids of the last 100 halts are kept, so that a halt
+/// which a restored cluster names is known to have been lifted. Rows are locked in order of id.
+pub async fn confirm(executor: impl PgExecutor<'_>, confirmations: &[Confirmation]) -> sqlx::Result<()> {
     sqlx::query!(
-        "UPDATE clusters SET halt_confirmed = $2, halt_ids = halt_ids[:100]
-         WHERE id = $1 AND halt_serial = $2 AND halt_confirmed <> $2",
-        cluster_id,
-        serial,
+        "UPDATE clusters SET halt_confirmed = halt_serial, halt_ids = halt_ids[:100]
+         WHERE id IN (
+             SELECT id FROM clusters c JOIN unnest($1::integer[], $2::bigint[]) AS said (cluster_id, serial) ON id = cluster_id
+             WHERE halt_serial = serial AND halt_confirmed <> serial ORDER BY id FOR NO KEY UPDATE OF c
+         )",
+        &column(confirmations, |confirmation| confirmation.cluster_id),
+        &column(confirmations, |confirmation| confirmation.serial),
     )
     .execute(executor)
     .await?;

@@ -79,42 +79,57 @@ pub async fn nodes(executor: impl PgExecutor<'_>, cluster_id: i32) -> sqlx::Resu
         .await
 }
 
-/// Returns the workloads that need new advice.
-///
-/// An agent that reconnects describes everything again. A workload is skipped if its facts are unchanged and its advice
-/// was made by `build`.
+/// Leaves out each update whose facts are stored already, if its workload's advice was made by `build`. An agent that
+/// reconnects describes everything again, and nearly all of that is left out.
+pub async fn without_repeats(
+    executor: impl PgExecutor<'_>,
+    cluster_id: i32,
+    updates: Vec<Update<WorkloadKey>>,
+    build: i64,
+) -> sqlx::Result<Vec<Update<WorkloadKey>>> {
+    let are_repeats = sqlx::query_scalar!(
+        r#"SELECT coalesce((
+               SELECT (w.facts, advised_by) = (t.facts, $5) FROM workloads w
+               WHERE (cluster_id, w.namespace, w.name) = ($1, t.namespace, t.name)
+           ), false) AS "is_repeat!"
+           FROM unnest($2::text[], $3::text[], $4::text[]) WITH ORDINALITY AS t (namespace, name, facts, position)
+           ORDER BY position"#,
+        cluster_id,
+        column(&updates, |update| &update.key.namespace) as _,
+        column(&updates, |update| &update.key.name) as _,
+        column(&updates, Update::facts_or_empty) as _,
+        build,
+    )
+    .fetch_all(executor)
+    .await?;
+    Ok(updates.into_iter().zip(are_repeats).filter(|(_, is_repeat)| !is_repeat).map(|(update, _)| update).collect())
+}
+
 pub async fn update_workloads(
     executor: impl PgExecutor<'_>,
     cluster_id: i32,
     updates: &[Update<WorkloadKey>],
-    build: i64,
-) -> sqlx::Result<Vec<WorkloadKey>> {
-    sqlx::query_as!(
-        WorkloadKey,
-        r#"WITH news AS (
-               SELECT * FROM unnest($2::text[], $3::text[], $4::text[]) AS t (namespace, name, facts) WHERE NOT EXISTS (
-                   SELECT FROM workloads w
-                   WHERE (cluster_id, w.namespace, w.name, w.facts, advised_by) = ($1, t.namespace, t.name, t.facts, $5)
-               )
-           ), gone AS (
-               UPDATE workloads w
-               SET facts = '', advice = '', gone_at = now(), serial = nextval('advice_serials'),
-                   depends_on_nodes = false, ages_at = NULL
-               FROM news WHERE (cluster_id, w.namespace, w.name) = ($1, news.namespace, news.name) AND news.facts = ''
-           ), kept AS (
-               INSERT INTO workloads AS w (cluster_id, namespace, name, facts) SELECT $1, * FROM news WHERE facts <> ''
-               ON CONFLICT (cluster_id, namespace, name) DO UPDATE SET facts = excluded.facts, gone_at = NULL
-               WHERE w.facts <> excluded.facts
-           )
-           SELECT namespace AS "namespace!", name AS "name!" FROM news"#,
+) -> sqlx::Result<()> {
+    sqlx::query!(
+        "WITH news AS (
+             SELECT * FROM unnest($2::text[], $3::text[], $4::text[]) AS t (namespace, name, facts)
+         ), gone AS (
+             UPDATE workloads w
+             SET facts = '', advice = '', gone_at = now(), serial = nextval('advice_serials'),
+                 depends_on_nodes = false, ages_at = NULL
+             FROM news WHERE (cluster_id, w.namespace, w.name) = ($1, news.namespace, news.name) AND news.facts = ''
+         )
+         INSERT INTO workloads AS w (cluster_id, namespace, name, facts) SELECT $1, * FROM news WHERE facts <> ''
+         ON CONFLICT (cluster_id, namespace, name) DO UPDATE SET facts = excluded.facts, gone_at = NULL
+         WHERE w.facts <> excluded.facts",
         cluster_id,
         column(updates, |update| &update.key.namespace) as _,
         column(updates, |update| &update.key.name) as _,
         column(updates, Update::facts_or_empty) as _,
-        build,
     )
-    .fetch_all(executor)
-    .await
+    .execute(executor)
+    .await?;
+    Ok(())
 }
 
 /// Each update's key is a node's name. If any node has changed, returns the workloads whose advice depends on nodes.

@@ -124,6 +124,61 @@ pub async fn assign(
     Ok(())
 }
 
+/// Registers a cluster if it is new, and returns its id. The labels wait in `pending_labels` for [`store_labels`], so the
+/// row of a known cluster is not locked. The transaction must hold the fleet's lock.
+pub async fn stage_labels(tx: &mut PgConnection, name: &str, labels: &Labels) -> sqlx::Result<i32> {
+    sqlx::query_scalar!(
+        "WITH known AS (
+             SELECT id FROM clusters WHERE name = $1
+         ), added AS (
+             INSERT INTO clusters (name, labels) SELECT $1, $2::jsonb WHERE NOT EXISTS (TABLE known) RETURNING id
+         )
+         INSERT INTO pending_labels SELECT id, $2, false FROM known UNION ALL SELECT id, $2, true FROM added
+         ON CONFLICT (cluster_id) DO UPDATE SET labels = excluded.labels RETURNING cluster_id",
+        name,
+        Json(labels) as _,
+    )
+    .fetch_one(tx)
+    .await
+}
+
+/// A cluster's labels at the start of a transaction, and at its end.
+pub struct NewLabels {
+    pub cluster_id: i32,
+    pub name: String,
+    /// This is `None` if the transaction registered the cluster.
+    pub before: Option<Json<Labels>>,
+    pub after: Json<Labels>,
+}
+
+/// Moves the pending labels to their clusters' rows, which must be locked already.
+pub async fn store_labels(tx: &mut PgConnection) -> sqlx::Result<Vec<NewLabels>> {
+    sqlx::query_as!(
+        NewLabels,
+        r#"WITH pending AS (DELETE FROM pending_labels RETURNING *)
+           UPDATE clusters c SET labels = pending.labels FROM pending JOIN clusters earlier ON earlier.id = cluster_id
+           WHERE c.id = cluster_id
+           RETURNING c.id AS "cluster_id!", c.name AS "name!", c.labels AS "after!: Json<Labels>",
+                     CASE WHEN NOT is_new_cluster THEN earlier.labels END AS "before?: Json<Labels>""#
+    )
+    .fetch_all(tx)
+    .await
+}
+
+/// Deletes the bulk of what a cluster's removal would cascade to. That can take seconds, and once the cluster's own row is
+/// locked, a halt would have to wait for it.
+pub async fn delete_usage_of(tx: &mut PgConnection, cluster: &str) -> sqlx::Result<()> {
+    sqlx::query!("DELETE FROM series WHERE cluster_id = (SELECT id FROM clusters WHERE name = $1)", cluster)
+        .execute(tx)
+        .await?;
+    Ok(())
+}
+
+pub async fn lock_cluster(tx: &mut PgConnection, cluster_id: i32) -> sqlx::Result<()> {
+    sqlx::query!("SELECT FROM clusters WHERE id = $1 FOR NO KEY UPDATE", cluster_id).execute(tx).await?;
+    Ok(())
+}
+
 pub struct NewGeneration<'a> {
     pub number: i64,
     pub id: Uuid,

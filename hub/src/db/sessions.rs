@@ -1,14 +1,18 @@
 //! Which replica has each cluster's control session, and the connection on which a replica hears of changes.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
+use futures::FutureExt;
 use sqlx::{
     PgExecutor,
-    postgres::{PgListener, PgPoolOptions},
+    postgres::{PgListener, PgNotification, PgPoolOptions},
 };
 use uuid::Uuid;
 
-use super::{Pool, name};
+use super::{PgConnection, Pool, columns::column};
 
 /// The first key of each replica's advisory lock. The view `connected_clusters` has the same number.
 const REPLICA_LOCKS: i32 = 21_331;
@@ -16,10 +20,45 @@ const REPLICA_LOCKS: i32 = 21_331;
 const PING_EVERY: Duration = Duration::from_secs(4);
 const PING_WITHIN: Duration = Duration::from_secs(10);
 
-/// Wakes every replica when the transaction commits. The notification carries nothing, so each listener reads again.
-pub async fn wake_replicas(executor: impl PgExecutor<'_>) -> sqlx::Result<()> {
-    sqlx::query!("NOTIFY fleet").execute(executor).await?;
+/// A notification on this channel has the ids of the clusters whose orders may have changed, with commas between them. An
+/// empty one is about every cluster.
+const ORDERS_CHANNEL: &str = "fleet";
+/// A notification on this channel has the id of one cluster. Triggers send them.
+const ADVICE_CHANNEL: &str = "advice";
+/// A notification has fewer than 8,000 bytes, and an id with its comma takes up to 11.
+const MOST_NAMED_CLUSTERS: usize = 700;
+
+/// Has every replica read these clusters' orders again, when the transaction commits. If there are none or very many, it
+/// reads the orders of all.
+pub async fn wake_replicas_for(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<()> {
+    let named = if cluster_ids.len() <= MOST_NAMED_CLUSTERS { cluster_ids } else { &[] };
+    sqlx::query!("SELECT FROM pg_notify($1, array_to_string($2::integer[], ','))", ORDERS_CHANNEL, named)
+        .execute(executor)
+        .await?;
     Ok(())
+}
+
+/// What a replica must read again.
+#[derive(Debug, Default, PartialEq)]
+pub struct Changes {
+    /// The ids of clusters whose orders may have changed.
+    pub orders: BTreeSet<i32>,
+    /// The orders of any other cluster may have changed too.
+    pub has_unnamed_orders: bool,
+    /// The ids of the clusters whose advice or key may have changed.
+    pub advice: BTreeSet<i32>,
+}
+
+impl Changes {
+    fn add(&mut self, notification: &PgNotification) {
+        let cluster_ids = notification.payload().split(',').filter_map(|id| id.parse::<i32>().ok());
+        if notification.channel() == ADVICE_CHANNEL {
+            self.advice.extend(cluster_ids);
+        } else {
+            self.orders.extend(cluster_ids);
+            self.has_unnamed_orders |= notification.payload().is_empty();
+        }
+    }
 }
 
 /// A connection that hears of changes, and whose lock shows other replicas that this one lives.
@@ -35,7 +74,7 @@ impl FleetListener {
         let own_pool = PgPoolOptions::new().max_connections(1).connect_lazy_with(options);
         let mut listener = PgListener::connect_with(&own_pool).await?;
         listener.eager_reconnect(false);
-        listener.listen("fleet").await?;
+        listener.listen_all([ORDERS_CHANNEL, ADVICE_CHANNEL]).await?;
         sqlx::query!(
             "SELECT pg_advisory_lock_shared($1, $2), set_config('idle_session_timeout', '20s', false)",
             REPLICA_LOCKS,
@@ -48,10 +87,14 @@ impl FleetListener {
 
     /// Waits for a change. It fails if the connection is lost, where `PgListener::recv` would quietly make another
     /// without the lock.
-    pub async fn changed(&mut self) -> sqlx::Result<()> {
-        self.listener.try_recv().await?.ok_or(sqlx::Error::PoolClosed)?;
-        while self.listener.next_buffered().is_some() {}
-        Ok(())
+    pub async fn changed(&mut self) -> sqlx::Result<Changes> {
+        let mut changes = Changes::default();
+        changes.add(&self.listener.try_recv().await?.ok_or(sqlx::Error::PoolClosed)?);
+        // Taking all that has arrived lets one query serve a burst of changes.
+        while let Some(next) = self.listener.try_recv().now_or_never() {
+            changes.add(&next?.ok_or(sqlx::Error::PoolClosed)?);
+        }
+        Ok(changes)
     }
 
     /// PostgreSQL ends the connection, and so frees the lock, 20 s after this is last called.
@@ -85,42 +128,59 @@ pub async fn is_replica_listening(executor: impl PgExecutor<'_>, replica: i32) -
     .await
 }
 
-pub struct NewSession<'a> {
+/// Its text must be safe to store.
+pub struct NewSession {
     pub cluster_id: i32,
     pub id: Uuid,
-    pub replica: i32,
-    pub agent_version: &'a str,
+    pub agent_version: String,
+    pub is_outdated: bool,
     /// The id of the generation that the agent holds, if it holds one.
-    pub generation_id: Option<&'a str>,
+    pub generation_id: Option<String>,
     /// The deletions a second that this generation allows the agent while it is out of contact.
     pub offline_rate: f64,
+    /// The halt that the agent is under, if any.
+    pub halt_id: Option<String>,
 }
 
-/// Makes this the cluster's one session. If the agent holds a generation that this database never made, the cluster
-/// needs adoption, unless an operator has already adopted that very generation.
-pub async fn open(executor: impl PgExecutor<'_>, session: NewSession<'_>) -> sqlx::Result<()> {
-    let generation_text = session.generation_id.map(name);
-    let generation_uuid = session.generation_id.and_then(|id| id.parse::<Uuid>().ok());
+/// Of these clusters, locks and returns those that need no upgrade, and whose savings have not lapsed. Rows are locked
+/// in order of id, as a halt locks them.
+pub async fn lock_routine(tx: &mut PgConnection, cluster_ids: &[i32]) -> sqlx::Result<Vec<i32>> {
+    sqlx::query_scalar!(
+        "SELECT id FROM clusters
+         WHERE id = ANY($1) AND NOT needs_upgrade
+           AND coalesce(saving_horizon(last_contact) >= micros(now())::float8 / 1000000, true)
+         ORDER BY id FOR NO KEY UPDATE",
+        cluster_ids
+    )
+    .fetch_all(tx)
+    .await
+}
+
+/// Makes each of these its cluster's one session. If an agent holds a generation that this database never made, its
+/// cluster needs adoption, unless an operator has already adopted that very generation.
+pub async fn open(executor: impl PgExecutor<'_>, replica: i32, sessions: &[&NewSession]) -> sqlx::Result<()> {
     sqlx::query!(
-        "WITH held AS (
-             SELECT coalesce(
-                 (SELECT number FROM generations WHERE cluster_id = $1 AND id = $7),
-                 (SELECT number FROM past_generations WHERE id = $7)
+        "WITH new AS MATERIALIZED (
+             SELECT t.*, coalesce(
+                 (SELECT number FROM generations g WHERE g.cluster_id = t.cluster_id AND g.id = t.held_uuid),
+                 (SELECT number FROM past_generations g WHERE g.id = t.held_uuid)
              ) AS known
+             FROM unnest($2::integer[], $3::uuid[], $4::text[], $5::text[], $6::uuid[], $7::float8[])
+                  AS t (cluster_id, session, version, held, held_uuid, offline)
          )
-         UPDATE clusters SET session_id = $2, session_replica = $3, agent_version = $4, has_reported = false, last_contact = now(),
-             accepted_generation = coalesce(known, 0),
-             foreign_generation = CASE WHEN known IS NULL THEN $5::text END,
-             foreign_offline = CASE WHEN known IS NULL THEN $6::float8 ELSE 0 END,
-             adopted = coalesce(adopted AND foreign_generation = $5, false)
-         FROM held WHERE id = $1",
-        session.cluster_id,
-        session.id,
-        session.replica,
-        name(session.agent_version),
-        generation_text,
-        session.offline_rate,
-        generation_uuid,
+         UPDATE clusters SET session_id = session, session_replica = $1, agent_version = version, has_reported = false,
+             last_contact = now(), accepted_generation = coalesce(known, 0),
+             foreign_generation = CASE WHEN known IS NULL THEN held END,
+             foreign_offline = CASE WHEN known IS NULL THEN offline ELSE 0 END,
+             adopted = coalesce(adopted AND foreign_generation = held, false)
+         FROM new WHERE id = cluster_id",
+        replica,
+        &column(sessions, |session| session.cluster_id),
+        &column(sessions, |session| session.id),
+        column(sessions, |session| &session.agent_version) as _,
+        column(sessions, |session| session.generation_id.as_deref()) as _,
+        column(sessions, |session| session.generation_id.as_ref()?.parse::<Uuid>().ok()) as _,
+        &column(sessions, |session| session.offline_rate),
     )
     .execute(executor)
     .await?;
@@ -144,26 +204,33 @@ pub async fn clear_needs_upgrade(executor: impl PgExecutor<'_>, cluster_id: i32)
     Ok(())
 }
 
-/// Halts a cluster whose agent is under a halt that this database never ordered. An empty `halt_id` means no halt.
-pub async fn take_over_halt(executor: impl PgExecutor<'_>, cluster_id: i32, halt_id: &str) -> sqlx::Result<()> {
+/// Halts each cluster whose agent is under a halt that this database never ordered.
+pub async fn take_over_halts(executor: impl PgExecutor<'_>, sessions: &[&NewSession]) -> sqlx::Result<()> {
     sqlx::query!(
-        "UPDATE clusters SET halted = true, halt_ids = $2::text || halt_ids, halt_serial = halt_serial + 1
-         WHERE id = $1 AND $2::text <> '' AND $2::text <> ALL(halt_ids)",
-        cluster_id,
-        name(halt_id),
+        "UPDATE clusters SET halted = true, halt_ids = halt || halt_ids, halt_serial = halt_serial + 1
+         FROM unnest($1::integer[], $2::text[]) AS t (cluster_id, halt)
+         WHERE id = cluster_id AND halt IS NOT NULL AND halt <> ALL(halt_ids)",
+        &column(sessions, |session| session.cluster_id),
+        column(sessions, |session| session.halt_id.as_deref()) as _,
     )
     .execute(executor)
     .await?;
     Ok(())
 }
 
-/// Does nothing if a newer session has replaced this one.
-pub async fn close(executor: impl PgExecutor<'_>, cluster_id: i32, session_id: Uuid) -> sqlx::Result<()> {
+#[derive(Clone, Copy)]
+pub struct SessionId {
+    pub cluster_id: i32,
+    pub id: Uuid,
+}
+
+/// Leaves alone a cluster in which a newer session has replaced the one that is named.
+pub async fn close(executor: impl PgExecutor<'_>, sessions: &[SessionId]) -> sqlx::Result<()> {
     sqlx::query!(
         "UPDATE clusters SET session_id = NULL, session_replica = NULL, last_contact = now()
-         WHERE id = $1 AND session_id = $2",
-        cluster_id,
-        session_id,
+         WHERE id IN (SELECT id FROM clusters WHERE id = ANY($1) AND session_id = ANY($2) ORDER BY id FOR NO KEY UPDATE)",
+        &column(sessions, |session| session.cluster_id),
+        &column(sessions, |session| session.id),
     )
     .execute(executor)
     .await?;
@@ -185,6 +252,7 @@ pub async fn note_contact(executor: impl PgExecutor<'_>, replica: i32) -> sqlx::
 /// What the database says of a cluster that has a session.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClusterOrders {
+    pub cluster_id: i32,
     pub session_id: Uuid,
     pub generation: i64,
     pub needs_adoption: bool,
@@ -196,22 +264,30 @@ pub struct ClusterOrders {
     pub halt_traceparent: String,
 }
 
-/// The orders of every cluster whose session this replica has, or only of `only_cluster_id`.
+/// Reads the orders of the clusters that match a condition. A cluster gets its session's id and its replica together.
+macro_rules! select_orders {
+    ($condition:literal, $($arguments:tt)*) => {
+        sqlx::query_as!(
+            ClusterOrders,
+            r#"SELECT id AS cluster_id, session_id AS "session_id!", generation, needs_adoption, halt_serial,
+                      CASE WHEN halted THEN halt_ids[1] ELSE '' END AS "halt_id!", halt_traceparent,
+                      (SELECT max(id) FROM requests WHERE cluster_id = clusters.id AND question IS NOT NULL) AS "request?"
+               FROM clusters WHERE "# + $condition,
+            $($arguments)*
+        )
+    };
+}
+
+/// The orders of every cluster whose session this replica has.
+pub async fn all_orders(executor: impl PgExecutor<'_>, replica: i32) -> sqlx::Result<Vec<ClusterOrders>> {
+    select_orders!("session_replica = $1", replica).fetch_all(executor).await
+}
+
+/// The orders of those of these clusters whose session this replica has.
 pub async fn orders(
     executor: impl PgExecutor<'_>,
     replica: i32,
-    only_cluster_id: Option<i32>,
+    cluster_ids: &[i32],
 ) -> sqlx::Result<Vec<ClusterOrders>> {
-    // A cluster gets its session's id and its replica together.
-    sqlx::query_as!(
-        ClusterOrders,
-        r#"SELECT session_id AS "session_id!", generation, needs_adoption, halt_serial,
-                  CASE WHEN halted THEN halt_ids[1] ELSE '' END AS "halt_id!", halt_traceparent,
-                  (SELECT max(id) FROM requests WHERE cluster_id = clusters.id AND question IS NOT NULL) AS "request?"
-           FROM clusters WHERE session_replica = $1 AND coalesce(id = $2, true)"#,
-        replica,
-        only_cluster_id,
-    )
-    .fetch_all(executor)
-    .await
+    select_orders!("session_replica = $1 AND id = ANY($2)", replica, cluster_ids).fetch_all(executor).await
 }

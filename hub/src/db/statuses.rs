@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 use shipshape_crds::Kind;
 use sqlx::{PgExecutor, QueryBuilder, types::Json};
 
-use super::page::{Filter, push_any_of, push_equals};
+use super::{
+    columns::column,
+    page::{Filter, push_any_of, push_equals},
+};
 
 /// A policy as an agent or a client names it. Its kind is text, because this hub may not know that kind.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,13 +27,20 @@ pub struct UpcomingObject {
     pub due_at: Option<jiff::Timestamp>,
 }
 
-/// A batch of these is passed as one JSON array, so each field is named after its column.
-#[derive(Serialize)]
-pub struct NewStatus {
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct StatusKey {
+    pub cluster_id: i32,
     /// The policy was made in the cluster, and not by the hub.
     pub local: bool,
     #[serde(flatten)]
     pub policy: PolicyName,
+}
+
+/// A batch of these is passed as one JSON array, so each field is named after its column.
+#[derive(Serialize)]
+pub struct NewStatus {
+    #[serde(flatten)]
+    pub key: StatusKey,
     pub revision_id: String,
     pub phase: String,
     pub message: String,
@@ -61,42 +71,62 @@ pub struct ChangedStatus {
     pub revision_id: String,
 }
 
-/// Which of a cluster's statuses [`delete`] removes.
-pub enum Deletion<'a> {
-    Only(&'a [NewStatus]),
-    AllExcept(&'a [NewStatus]),
-}
-
-/// Notes that the cluster's statuses come from its present session.
-pub async fn mark_reported(executor: impl PgExecutor<'_>, cluster_id: i32) -> sqlx::Result<()> {
-    sqlx::query!("UPDATE clusters SET has_reported = true WHERE id = $1", cluster_id).execute(executor).await?;
-    Ok(())
-}
-
-pub async fn delete(executor: impl PgExecutor<'_>, cluster_id: i32, deletion: Deletion<'_>) -> sqlx::Result<()> {
-    let keeps_listed = matches!(deletion, Deletion::AllExcept(_));
-    let (Deletion::Only(listed) | Deletion::AllExcept(listed)) = deletion;
+/// Notes that these clusters' statuses come from their present sessions. Rows are locked in order of id.
+pub async fn mark_reported(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<()> {
     sqlx::query!(
-        "DELETE FROM statuses WHERE cluster_id = $1 AND $2 <> ((local, kind, namespace, name) IN (
-             SELECT local, kind, namespace, name FROM jsonb_populate_recordset(NULL::statuses, $3)
-         ))",
-        cluster_id,
-        keeps_listed,
-        Json(listed) as _,
+        "UPDATE clusters SET has_reported = true
+         WHERE id IN (SELECT id FROM clusters WHERE id = ANY($1) ORDER BY id FOR NO KEY UPDATE)",
+        cluster_ids
     )
     .execute(executor)
     .await?;
     Ok(())
 }
 
-/// An unchanged status is not written. Only a new revision, phase or message moves `noted_at`, and so wakes a watch.
-pub async fn upsert(executor: impl PgExecutor<'_>, cluster_id: i32, statuses: &[NewStatus]) -> sqlx::Result<()> {
+/// The keys of all of these clusters' statuses.
+pub async fn keys(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<Vec<StatusKey>> {
+    let rows = sqlx::query!(
+        "SELECT cluster_id, local, kind, namespace, name FROM statuses WHERE cluster_id = ANY($1)",
+        cluster_ids
+    )
+    .fetch_all(executor)
+    .await?;
+    let keys = rows.into_iter().map(|row| {
+        let policy = PolicyName { kind: row.kind, namespace: row.namespace, name: row.name };
+        StatusKey { cluster_id: row.cluster_id, local: row.local, policy }
+    });
+    Ok(keys.collect())
+}
+
+pub async fn delete(executor: impl PgExecutor<'_>, keys: &[StatusKey]) -> sqlx::Result<()> {
+    sqlx::query!(
+        "DELETE FROM statuses WHERE (cluster_id, local, kind, namespace, name) IN (
+             SELECT * FROM unnest($1::integer[], $2::boolean[], $3::text[], $4::text[], $5::text[])
+         )",
+        &column(keys, |key| key.cluster_id),
+        &column(keys, |key| key.local),
+        column(keys, |key| &key.policy.kind) as _,
+        column(keys, |key| &key.policy.namespace) as _,
+        column(keys, |key| &key.policy.name) as _,
+    )
+    .execute(executor)
+    .await?;
+    Ok(())
+}
+
+/// An unchanged status is neither written nor locked, and one of a removed cluster is left out. Only a new revision, phase
+/// or message moves `noted_at`, and so wakes a watch.
+pub async fn upsert(executor: impl PgExecutor<'_>, statuses: &[NewStatus]) -> sqlx::Result<()> {
     sqlx::query!(
         "INSERT INTO statuses AS s (cluster_id, local, kind, namespace, name,
                                     revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run)
-         SELECT $1::integer, local, kind, namespace, name,
+         SELECT cluster_id, local, kind, namespace, name,
                 revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run
-         FROM jsonb_populate_recordset(NULL::statuses, $2)
+         FROM jsonb_populate_recordset(NULL::statuses, $1) new
+         WHERE (revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run) IS DISTINCT FROM (
+             SELECT (revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run) FROM statuses
+             WHERE (cluster_id, local, kind, namespace, name) = (new.cluster_id, new.local, new.kind, new.namespace, new.name)
+         ) AND EXISTS (SELECT FROM clusters WHERE id = cluster_id)
          ON CONFLICT (cluster_id, local, kind, namespace, name) DO UPDATE
          SET roams = excluded.roams, dry_run = excluded.dry_run,
              phase_since = CASE WHEN s.phase = excluded.phase THEN s.phase_since ELSE now() END,
@@ -109,13 +139,7 @@ pub async fn upsert(executor: impl PgExecutor<'_>, cluster_id: i32, statuses: &[
                      SELECT (s.revision_id, s.phase, s.message)
                           = (excluded.revision_id, excluded.phase, excluded.message) AS same
                  ) compared
-             )
-         WHERE (s.revision_id, s.phase, s.message, s.matched, s.pending, s.due, s.harm, s.upcoming, s.roams,
-                s.dry_run) <> (
-             excluded.revision_id, excluded.phase, excluded.message, excluded.matched, excluded.pending, excluded.due,
-             excluded.harm, excluded.upcoming, excluded.roams, excluded.dry_run
-         )",
-        cluster_id,
+             )",
         Json(statuses) as _,
     )
     .execute(executor)

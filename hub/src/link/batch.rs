@@ -3,9 +3,11 @@
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
-use crate::error::CallError;
+use super::shared::shutting_down;
+use crate::{error::CallError, service::Service};
 
-const MOST_IN_A_BATCH: usize = 4096;
+/// The sessions of one batch go on while the database works on the next.
+const MOST_IN_A_BATCH: usize = 500;
 
 struct Job<In, Out> {
     input: In,
@@ -46,9 +48,18 @@ impl<In: Send + 'static, Out: Send + 'static> Batch<In, Out> {
         Self { queue }
     }
 
+    /// Works as [`Self::new`] does, and gives `work` the service.
+    pub fn on<Work>(service: &Service, work: impl Fn(Service, Vec<In>) -> Work + Send + 'static) -> Self
+    where
+        Work: Future<Output = sqlx::Result<Vec<Out>>> + Send,
+    {
+        let service = service.clone();
+        Self::new(move |inputs| work(service.clone(), inputs))
+    }
+
     pub async fn submit(&self, input: In) -> Result<Out, Status> {
         let (reply, output) = oneshot::channel();
         let _ = self.queue.send(Job { input, reply });
-        output.await.unwrap_or_else(|_| Err(Status::unavailable("the hub is shutting down")))
+        output.await.unwrap_or_else(|_| Err(shutting_down()))
     }
 }

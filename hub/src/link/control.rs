@@ -17,26 +17,34 @@ use shipshape_proto::v1::{self, control_request::Message as FromAgent, control_r
 use shipshape_transport::{HEARTBEAT, SILENT_AFTER, error_chain, trace};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::Status;
 use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
     deliveries::Delivery,
+    framing::Requests,
     identity::{self, Credential},
-    shared::Link,
+    shared::{Link, shutting_down},
 };
 use crate::{
     error::{CallError, CallResult},
     refusal::{Reason, Refusal},
-    service::{Assigned, Cluster, ClusterOrders, Granted, Service},
+    service::{Assigned, Cluster, ClusterOrders, ClusterReport, Confirmation, Granted, NewSession, SessionId},
 };
 
 /// At shutdown, how long the agent gets to answer what it has been asked.
 const LAST_ANSWERS: Duration = Duration::from_secs(20);
 /// Agents are told of a new CA at random times, so that about 20 a second renew and reconnect on each replica.
 const MOVE_SPREAD_PER_SESSION: Duration = Duration::from_millis(50);
+/// A halt's confirmation overtakes this many messages that wait to be stored, which is as many as open a session.
+const WAITING_REPORTS: usize = 4;
 
+/// A channel makes room for 32 items at a time, so each message is boxed.
+type Outgoing = Result<Box<ControlResponse>, Status>;
+type Incoming = Result<Box<FromAgent>, Status>;
+
+/// A session spends nearly all of its life waiting. The futures that use the database are boxed to keep it small then.
 struct Session {
     link: Arc<Link>,
     cluster: Cluster,
@@ -44,7 +52,7 @@ struct Session {
     id: Uuid,
     /// How many questions the agent has been sent and has not answered.
     unanswered: watch::Sender<usize>,
-    to_agent: mpsc::Sender<Result<ControlResponse, Status>>,
+    to_agent: mpsc::Sender<Outgoing>,
 }
 
 /// The part of a cluster's orders that decides what it is delivered.
@@ -57,18 +65,19 @@ struct DeliveryVersion {
 pub async fn start(
     link: Arc<Link>,
     credential: Credential,
-    mut from_agent: Streaming<ControlRequest>,
-) -> Result<ReceiverStream<Result<ControlResponse, Status>>, Status> {
+    mut from_agent: Requests<ControlRequest>,
+) -> Result<ReceiverStream<Outgoing>, Status> {
     let Some(FromAgent::Hello(hello)) = receive(&mut from_agent).await? else {
         return Err(Status::invalid_argument("a control stream must start with Hello"));
     };
     identity::check_cluster_uid(&hello.cluster_uid)?;
     let (to_agent, responses) = mpsc::channel(16);
     let is_retired = credential.is_retired();
-    match identify(&link.service, &credential, is_retired, &hello.cluster_uid).await {
+    let found = link.batches.lookups.submit(credential.peer.as_ref().into()).await?;
+    match Box::pin(identify(&link, &credential, found, is_retired, &hello.cluster_uid)).await {
         // The cluster was away for the whole rotation. It is served once it has renewed its certificate.
         Ok(_) if is_retired => {
-            let _ = to_agent.try_send(Ok(ControlResponse { message: Some(ToAgent::NewerCa(NewerCa {})) }));
+            let _ = to_agent.try_send(outgoing(ToAgent::NewerCa(NewerCa {})));
             let _ = to_agent.try_send(Err(identity::retired()));
         }
         Ok(cluster) => {
@@ -79,10 +88,10 @@ pub async fn start(
         }
         // The agent must know that it is refused, and not merely out of contact, or it would go on with its policies.
         Err(CallError::Refused(denial)) if denial.reason == Reason::PermissionDenied => {
-            let was_removed =
-                link.service.was_removed(&credential.peer, &hello.cluster_uid).await.map_err(CallError::from)?;
+            let removal = Box::pin(link.service.was_removed(&credential.peer, &hello.cluster_uid));
+            let was_removed = removal.await.map_err(CallError::from)?;
             let refusal = if was_removed { v1::Refusal::Removed } else { v1::Refusal::WrongIdentity };
-            let _ = to_agent.try_send(Ok(ControlResponse { message: Some(ToAgent::Refusal(refusal.into())) }));
+            let _ = to_agent.try_send(outgoing(ToAgent::Refusal(refusal.into())));
             let _ = to_agent.try_send(Err(denial.into()));
         }
         Err(error) => return Err(error.into()),
@@ -90,15 +99,25 @@ pub async fn start(
     Ok(ReceiverStream::new(responses))
 }
 
+fn outgoing(message: ToAgent) -> Outgoing {
+    Ok(Box::new(ControlResponse { message: Some(message) }))
+}
+
+/// `found` is the cluster with the certificate's name and key, if there is one.
 async fn identify(
-    service: &Service,
+    link: &Link,
     credential: &Credential,
+    found: Option<Cluster>,
     is_retired: bool,
     cluster_uid: &str,
 ) -> CallResult<Cluster> {
     let peer = &credential.peer;
-    // A retired CA cannot vouch for a cluster that the database does not know.
-    let cluster = if is_retired { service.enrolled(peer).await? } else { service.recognise(peer, cluster_uid).await? };
+    let cluster = match found {
+        Some(cluster) => cluster,
+        // A retired CA cannot vouch for a cluster that the database does not know.
+        None if is_retired => link.control_service.enrolled(peer).await?,
+        None => link.control_service.recognise(peer, cluster_uid).await?,
+    };
     if cluster_uid != cluster.uid {
         let message = format!("this identity belongs to another cluster, {}", cluster.name);
         return Err(Refusal::permission_denied(message).into());
@@ -107,8 +126,8 @@ async fn identify(
 }
 
 /// Returns `None` for a message that a later version has added.
-async fn receive(from_agent: &mut Streaming<ControlRequest>) -> Result<Option<FromAgent>, Status> {
-    let received = tokio::time::timeout(SILENT_AFTER, from_agent.message()).await;
+async fn receive(from_agent: &mut Requests<ControlRequest>) -> Result<Option<FromAgent>, Status> {
+    let received = tokio::time::timeout(SILENT_AFTER, from_agent.next()).await;
     let request = received.map_err(|_| Status::deadline_exceeded("the agent has gone silent"))??;
     let request = request.ok_or_else(|| Status::cancelled("the agent closed the stream"))?;
     Ok(request.message)
@@ -139,42 +158,51 @@ fn fenced() -> Status {
 }
 
 impl Session {
-    async fn run(self, hello: Hello, from_agent: Streaming<ControlRequest>) {
+    async fn run(self, hello: Hello, from_agent: Requests<ControlRequest>) {
         let Err(ending) = self.serve(hello, from_agent).await;
         tracing::info!(cluster = self.cluster.name, cause = error_chain(&ending), "a cluster has disconnected");
-        self.link.sessions.forget(self.id);
+        self.link.sessions.forget(self.cluster.id, self.id);
         let _ = self.to_agent.try_send(Err(ending));
         // Until this is written, the cluster passes for connected.
-        while self.link.service.close_session(self.cluster.id, self.id).await.is_err()
-            && !self.link.shutdown.is_cancelled()
-        {
+        let session = SessionId { cluster_id: self.cluster.id, id: self.id };
+        while self.link.batches.closings.submit(session).await.is_err() && !self.link.shutdown.is_cancelled() {
             tokio::time::sleep(HEARTBEAT).await;
         }
     }
 
-    async fn serve(&self, hello: Hello, from_agent: Streaming<ControlRequest>) -> Result<Infallible, Status> {
-        let replica = self.link.sessions.replica;
-        let orders = self.link.service.open_session(self.cluster.id, self.id, replica, &hello).await?;
+    async fn serve(&self, hello: Hello, from_agent: Requests<ControlRequest>) -> Result<Infallible, Status> {
+        let orders = Box::pin(self.open(&hello)).await?;
         tracing::info!(cluster = self.cluster.name, "a cluster has connected");
         // The halt goes before any commit, after which an agent that has just started begins to act.
         self.send(ToAgent::Halt(orders.halt_order())).await?;
         let orders = self.link.sessions.follow(orders);
         let pinned_ca = hello.ca_fingerprint.clone();
+        let (reports, waiting_reports) = mpsc::channel(WAITING_REPORTS);
         tokio::select! {
             ended = self.pass_on_halts(orders.clone()) => ended,
             ended = self.send_heartbeats() => ended,
-            ended = self.listen(from_agent) => ended,
+            ended = self.listen(from_agent, reports) => ended,
+            ended = self.handle_each(waiting_reports) => ended,
             ended = self.keep_in_step(hello, orders) => ended,
             ended = self.lead_to_active_ca(&pinned_ca) => ended,
             lapse = self.credential.clone().lapsed() => Err(lapse),
-            () = self.drained() => Err(Status::unavailable("the hub is shutting down")),
+            () = self.drained() => Err(shutting_down()),
         }
+    }
+
+    async fn open(&self, hello: &Hello) -> Result<ClusterOrders, Status> {
+        let session = Arc::new(NewSession::greeted_by(hello, self.cluster.id, self.id));
+        if let Some(orders) = self.link.batches.openings.submit(session).await? {
+            return Ok(orders);
+        }
+        let replica = self.link.sessions.replica;
+        Ok(self.link.control_service.open_session(self.cluster.id, self.id, replica, hello).await?)
     }
 
     /// Notes which CA the agent pins, and tells the agent as soon as a newer one signs.
     async fn lead_to_active_ca(&self, pinned: &[u8]) -> Result<Infallible, Status> {
         let authority = &self.credential.authority;
-        self.link.service.note_cluster_ca(self.cluster.id, pinned).await.map_err(CallError::from)?;
+        Box::pin(self.link.control_service.note_cluster_ca(self.cluster.id, pinned)).await.map_err(CallError::from)?;
         // An agent that does not say which CA it pins could not move.
         if let Some(number) = authority.trust().number_of(pinned) {
             let _ = authority.watch().wait_for(|trust| trust.active().number > number).await.map(drop);
@@ -205,7 +233,7 @@ impl Session {
     }
 
     async fn send(&self, message: ToAgent) -> Result<(), Status> {
-        let sent = self.to_agent.send_timeout(Ok(ControlResponse { message: Some(message) }), SILENT_AFTER).await;
+        let sent = self.to_agent.send_timeout(outgoing(message), SILENT_AFTER).await;
         sent.map_err(|_| Status::cancelled("the agent has stopped reading"))
     }
 
@@ -216,25 +244,52 @@ impl Session {
         }
     }
 
-    async fn listen(&self, mut from_agent: Streaming<ControlRequest>) -> Result<Infallible, Status> {
-        let service = &self.link.service;
-        let cluster_id = self.cluster.id;
-        let opened_at = Instant::now();
+    /// Stores the confirmations of halts, for which an operator waits. All else is queued, and so is the stream's end.
+    async fn listen(
+        &self,
+        mut from_agent: Requests<ControlRequest>,
+        reports: mpsc::Sender<Incoming>,
+    ) -> Result<Infallible, Status> {
         loop {
-            match receive(&mut from_agent).await? {
-                Some(FromAgent::Accepted(generation)) => self.note_accepted(generation, opened_at).await?,
-                Some(FromAgent::Status(report)) => service.note_statuses(cluster_id, &report).await?,
-                Some(FromAgent::MissingPods(pods)) => service.note_missing_pods(cluster_id, pods).await?,
-                Some(FromAgent::SizingTroubles(report)) => service.note_sizing_troubles(cluster_id, report).await?,
-                Some(FromAgent::Permits(request)) => self.grant(request).await?,
-                Some(FromAgent::HaltConfirmed(serial)) => service.note_halt_confirmed(cluster_id, serial).await?,
-                Some(FromAgent::Answer(answer)) => {
-                    service.note_answer(cluster_id, &answer).await?;
-                    self.unanswered.send_modify(|count| *count = count.saturating_sub(1));
+            match receive(&mut from_agent).await {
+                Ok(Some(FromAgent::HaltConfirmed(serial))) => {
+                    let confirmation = Confirmation { cluster_id: self.cluster.id, serial: serial as i64 };
+                    self.link.batches.confirmations.submit(confirmation).await?;
                 }
-                Some(FromAgent::Hello(_) | FromAgent::Heartbeat(_)) | None => {}
+                Ok(Some(FromAgent::Heartbeat(_)) | None) => {}
+                Ok(Some(message)) => reports.send(Ok(Box::new(message))).await.map_err(|_| fenced())?,
+                Err(ending) => {
+                    let _ = reports.send(Err(ending)).await;
+                    return std::future::pending().await;
+                }
             }
         }
+    }
+
+    async fn handle_each(&self, mut reports: mpsc::Receiver<Incoming>) -> Result<Infallible, Status> {
+        let opened_at = Instant::now();
+        loop {
+            let message = reports.recv().await.ok_or_else(fenced)??;
+            Box::pin(self.handle(*message, opened_at)).await?;
+        }
+    }
+
+    async fn handle(&self, message: FromAgent, opened_at: Instant) -> Result<(), Status> {
+        let service = &self.link.control_service;
+        let cluster_id = self.cluster.id;
+        match message {
+            FromAgent::Accepted(generation) => self.note_accepted(generation, opened_at).await?,
+            FromAgent::Status(report) => self.link.batches.reports.submit(ClusterReport { cluster_id, report }).await?,
+            FromAgent::MissingPods(pods) => service.note_missing_pods(cluster_id, pods).await?,
+            FromAgent::SizingTroubles(report) => service.note_sizing_troubles(cluster_id, report).await?,
+            FromAgent::Permits(request) => self.grant(request).await?,
+            FromAgent::Answer(answer) => {
+                service.note_answer(cluster_id, &answer).await?;
+                self.unanswered.send_modify(|count| *count = count.saturating_sub(1));
+            }
+            FromAgent::Hello(_) | FromAgent::Heartbeat(_) | FromAgent::HaltConfirmed(_) => {}
+        }
+        Ok(())
     }
 
     async fn note_accepted(&self, generation: Generation, opened_at: Instant) -> Result<(), Status> {
@@ -256,7 +311,7 @@ impl Session {
             min_width: Duration::from_micros(request.min_width_micros),
             lead: Duration::from_micros(request.lead_micros),
         };
-        let Granted { grant, budgets } = self.link.service.grant(self.cluster.id, lane, wanted).await?;
+        let Granted { grant, budgets } = self.link.control_service.grant(self.cluster.id, lane, wanted).await?;
         self.link.metrics.note_permits(budgets, lane, grant.offsets.len() as u64);
         let micros = |duration: Duration| duration.as_micros() as u64;
         let message = PermitGrant {
@@ -274,7 +329,7 @@ impl Session {
         hello: Hello,
         mut orders: watch::Receiver<ClusterOrders>,
     ) -> Result<Infallible, Status> {
-        let held = hello.held.into_iter().filter_map(|held| Some((held.key?, held.revision_id))).collect();
+        let held = hello.held.into_iter().filter_map(|held| Some((Arc::new(held.key?), held.revision_id))).collect();
         let mut feed = Feed::new(held);
         // This outlives each turn of the loop: while a session holds its revisions, no other has to read them.
         let mut last_delivery;
@@ -285,7 +340,7 @@ impl Session {
             if delivered_version != Some(version) {
                 if let Some(delivery) = self.link.deliveries.load(self.cluster.id).await? {
                     last_delivery = delivery;
-                    self.advance(&mut feed, &last_delivery).await?;
+                    Box::pin(self.advance(&mut feed, &last_delivery)).await?;
                     delivered_version = Some(version);
                 } else {
                     let cluster = &self.cluster.name;
@@ -295,14 +350,14 @@ impl Session {
             }
             // At shutdown the questions are left for the replica that the agent goes to next.
             if request.is_some() && !self.link.shutdown.is_cancelled() {
-                self.send_questions().await?;
+                Box::pin(self.send_questions()).await?;
             }
             orders.changed().await.map_err(|_| fenced())?;
         }
     }
 
     async fn send_questions(&self) -> Result<(), Status> {
-        for question in self.link.service.take_questions(self.cluster.id).await? {
+        for question in self.link.control_service.take_questions(self.cluster.id).await? {
             self.unanswered.send_modify(|count| *count += 1);
             self.send(ToAgent::Question(question)).await?;
         }
@@ -310,7 +365,7 @@ impl Session {
     }
 
     /// Delivers the desired generation, unless the agent has been sent it already.
-    async fn advance(&self, feed: &mut Feed<PolicyKey>, delivery: &Delivery) -> Result<(), Status> {
+    async fn advance(&self, feed: &mut Feed<Arc<PolicyKey>>, delivery: &Delivery) -> Result<(), Status> {
         let Delivery { desired, revisions } = delivery;
         let policies = revisions.iter().filter(|revision| revision.budget.is_none());
         let wanted = policies.map(|policy| (policy.key.clone(), policy.message.revision_id.clone())).collect();
@@ -321,15 +376,16 @@ impl Session {
     }
 
     /// Sends the changed policies and the removals, and then the commit that puts them into effect.
-    async fn deliver(&self, difference: Difference<PolicyKey, String>, delivery: &Delivery) -> Result<(), Status> {
+    async fn deliver(&self, difference: Difference<Arc<PolicyKey>, String>, delivery: &Delivery) -> Result<(), Status> {
         let upserts = BTreeMap::from_iter(difference.upserts);
         for revision in &delivery.revisions {
             if upserts.contains_key(&revision.key) {
                 self.send(ToAgent::Upsert(revision.message.clone())).await?;
             }
         }
-        let cascades = self.link.service.cascades(self.cluster.id, &difference.removals).await?;
-        for key in difference.removals {
+        let removals = Vec::from_iter(difference.removals.into_iter().map(Arc::unwrap_or_clone));
+        let cascades = self.link.control_service.cascades(self.cluster.id, &removals).await?;
+        for key in removals {
             self.send(ToAgent::Removal(key)).await?;
         }
         self.send(ToAgent::Commit(commit(delivery, cascades))).await

@@ -31,13 +31,9 @@ impl Deliveries {
             let loader = loader.clone();
             async move { loader.load(&cluster_ids).await }
         });
-        let service = service.clone();
-        let acceptances = Batch::new(move |accepted: Vec<(i32, Generation)>| {
-            let service = service.clone();
-            async move {
-                let ages = service.note_accepted(&accepted).await?;
-                Ok(accepted.iter().map(|(cluster_id, _)| ages.get(cluster_id).copied()).collect())
-            }
+        let acceptances = Batch::on(service, |service, accepted: Vec<(i32, Generation)>| async move {
+            let ages = service.note_accepted(&accepted).await?;
+            Ok(accepted.iter().map(|(cluster_id, _)| ages.get(cluster_id).copied()).collect())
         });
         Self { loads, acceptances }
     }

@@ -85,7 +85,7 @@ impl FleetChange {
         db::clusters::declare_labels(&mut *self.tx, name, &cluster.labels).await?;
         let detail = match &stored.actual {
             Some(before) if *before != after => {
-                self.set_labels(name, Some(before), &after).await?;
+                self.set_labels(name, &after).await?;
                 describe_labels(&after)
             }
             None if stored.declared.as_ref() != Some(&after) => {

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use shipshape_core::sync;
 use shipshape_crds::{Kind, budget::BudgetSpec};
@@ -37,7 +37,8 @@ impl From<CurrentGeneration> for Desired {
 
 /// A revision, ready to be sent to an agent. It never changes, so it may be cached.
 pub struct Assigned {
-    pub key: PolicyKey,
+    /// Every session that has the policy shares this.
+    pub key: Arc<PolicyKey>,
     pub message: PolicyRevision,
     pub budget: Option<BudgetSpec>,
 }
@@ -54,7 +55,7 @@ impl From<Revision> for Assigned {
             traceparent: row.traceparent,
             keeps_holds: row.keeps_holds,
         };
-        Self { key, message, budget: row.budget.map(|spec| spec.0) }
+        Self { key: Arc::new(key), message, budget: row.budget.map(|spec| spec.0) }
     }
 }
 

@@ -1,12 +1,12 @@
 //! How a cluster comes to be bound to its name and its key, and how it is known again.
 
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use shipshape_crds::selector::Labels;
 
 use super::{Service, Subject, audit::AGENT};
-pub use crate::db::enrolment::{Cluster, NewestAdvice};
+pub use crate::db::enrolment::{ClaimedKey, Cluster, NewestAdvice};
 use crate::{
     db::{
         self,
@@ -16,6 +16,12 @@ use crate::{
     pki::Peer,
     refusal::Refusal,
 };
+
+impl From<&Peer> for ClaimedKey {
+    fn from(peer: &Peer) -> Self {
+        Self { cluster: db::name(&peer.cluster), key_hash: peer.key }
+    }
+}
 
 impl Service {
     /// Spends a join token, and binds its cluster to `uid` and `key_hash`. Returns the cluster's name.
@@ -32,7 +38,7 @@ impl Service {
         db::enrolment::spend_join_token(&mut *tx, token.cluster_id, identity).await?;
         let detail = format!("kube-system is {uid}");
         Subject::cluster(&token.cluster_name).note(&mut *tx, AGENT, "cluster enrol", &detail).await?;
-        db::sessions::wake_replicas(&mut *tx).await?;
+        db::sessions::wake_replicas_for(&mut *tx, &[token.cluster_id]).await?;
         tx.commit().await?;
         Ok(token.cluster_name)
     }
@@ -43,7 +49,12 @@ impl Service {
         Ok(cluster.ok_or_else(|| unknown_key(&peer.cluster))?)
     }
 
-    /// The id of the certificate's cluster, and the serial of its newest advice. Every agent asks this every few seconds.
+    /// Looks up many certificates at once. One that [`Self::enrolled`] would refuse gets `None`.
+    pub async fn find_enrolled(&self, claims: &[ClaimedKey]) -> sqlx::Result<Vec<Option<Cluster>>> {
+        db::enrolment::find_each(&self.pool, claims).await
+    }
+
+    /// The id of the certificate's cluster, and the serial of its newest advice.
     pub async fn newest_advice(&self, peer: &Peer) -> CallResult<NewestAdvice> {
         let advice = db::enrolment::newest_advice(&self.pool, &peer.cluster, &peer.key).await?;
         Ok(advice.ok_or_else(|| unknown_key(&peer.cluster))?)
@@ -72,7 +83,8 @@ impl Service {
             Some(before) => before.clone(),
             None => change.with_declared_labels(name, &Labels::new()).await?,
         };
-        let id = change.set_labels(name, before.as_ref(), &labels).await?;
+        let id = change.set_labels(name, &labels).await?;
+        change.lock_cluster(id).await?;
         db::enrolment::bind_stranger(&mut *change.tx, id, identity).await?;
         let detail = "with a certificate from another database";
         Subject::cluster(name).note(&mut *change.tx, AGENT, "cluster return", detail).await?;

@@ -128,7 +128,7 @@ impl Service {
             return Err(Refusal::permission_denied(message).into());
         }
 
-        let cluster_id = change.set_labels(&name, None, &labels).await?;
+        let cluster_id = change.set_labels(&name, &labels).await?;
         db::fleet_tokens::spend(&mut *change.tx, hash, cluster_id, identity).await?;
         let detail = format!("kube-system is {uid}, with join token {}: {}", token.name, describe_labels(&labels));
         Subject::cluster(&name).note(&mut *change.tx, AGENT, "cluster enrol", &detail).await?;

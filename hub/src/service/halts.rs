@@ -6,41 +6,39 @@ mod tests;
 use std::time::Duration;
 
 use shipshape_core::placement::Cluster;
-use shipshape_crds::selector::{ClusterSelector, Labels};
+use shipshape_crds::selector::ClusterSelector;
 use shipshape_proto::v1::HaltState;
 use shipshape_transport::trace;
 use tokio::time::Instant;
 
 use super::{Service, Subject};
+pub use crate::db::halts::Confirmation;
 use crate::{
     access::Caller,
     db::{
         self, PgConnection,
         halts::{ClusterHalt, Order},
+        placement::NewLabels,
     },
     error::CallResult,
     refusal::Refusal,
 };
 
 const CONFIRMED_WITHIN: Duration = Duration::from_secs(3);
-const POLL_EVERY: Duration = Duration::from_millis(25);
+const POLL_EVERY: Duration = Duration::from_millis(50);
 
-/// Halts a cluster that has just come under a halt's selector. `before` is `None` for a new cluster. The transaction
-/// must hold the halts' lock.
-pub(super) async fn halt_if_newly_selected(
-    tx: &mut PgConnection,
-    cluster_id: i32,
-    name: &str,
-    before: Option<&Labels>,
-    after: &Labels,
-) -> sqlx::Result<()> {
+/// Halts the clusters that have just come under a halt's selector. The transaction must hold the halts' lock.
+pub(super) async fn halt_newly_selected(tx: &mut PgConnection, relabelled: &[NewLabels]) -> sqlx::Result<()> {
     let halts = db::halts::in_force(&mut *tx).await?;
-    let is_newly_selected = halts.iter().any(|halt| {
-        let was_selected = before.is_some_and(|labels| halt.selects(name, labels));
-        halt.selects(name, after) && !was_selected
+    let newly_selected = relabelled.iter().filter(|cluster| {
+        halts.iter().any(|halt| {
+            let was_selected = cluster.before.as_ref().is_some_and(|labels| halt.selects(&cluster.name, labels));
+            halt.selects(&cluster.name, &cluster.after) && !was_selected
+        })
     });
-    if is_newly_selected {
-        db::halts::mark(tx, &[cluster_id], Order::Halt, &trace::current()).await?;
+    let cluster_ids: Vec<i32> = newly_selected.map(|cluster| cluster.cluster_id).collect();
+    if !cluster_ids.is_empty() {
+        db::halts::mark(tx, &cluster_ids, Order::Halt, &trace::current()).await?;
     }
     Ok(())
 }
@@ -101,7 +99,7 @@ impl Service {
             Order::Resume => "resume",
         };
         subject.note(&mut *tx, &caller.name, action, &format!("clusters {selector}")).await?;
-        db::sessions::wake_replicas(&mut *tx).await?;
+        db::sessions::wake_replicas_for(&mut *tx, &reached_ids).await?;
         tx.commit().await?;
         Ok(reached_ids)
     }
@@ -109,19 +107,14 @@ impl Service {
     /// Returns once every connected cluster has confirmed its order, or the time is up.
     async fn wait_for_confirmations(&self, cluster_ids: &[i32]) -> sqlx::Result<Vec<ClusterHalt>> {
         let deadline = Instant::now() + CONFIRMED_WITHIN;
-        loop {
-            let states = db::halts::states(&self.pool, cluster_ids).await?;
-            let is_awaited = states.iter().any(|state| state.is_connected && !state.is_confirmed);
-            if !is_awaited || Instant::now() > deadline {
-                return Ok(states);
-            }
+        while db::halts::is_any_awaited(&self.pool, cluster_ids).await? && Instant::now() < deadline {
             tokio::time::sleep(POLL_EVERY).await;
         }
+        db::halts::states(&self.pool, cluster_ids).await
     }
 
-    /// Records that an agent has obeyed the halt or the resume with this serial.
-    pub async fn note_halt_confirmed(&self, cluster_id: i32, serial: u64) -> CallResult<()> {
-        Ok(db::halts::confirm(&self.pool, cluster_id, serial as i64).await?)
+    pub async fn note_halts_confirmed(&self, confirmations: &[Confirmation]) -> sqlx::Result<()> {
+        db::halts::confirm(&self.pool, confirmations).await
     }
 }
 

@@ -52,12 +52,15 @@ impl Service {
             gone_nodes = missing_from(&roster.nodes, known_nodes, node_name);
         }
         let workloads = updates(gone_workloads, workloads, workload_key);
+        let workloads = db::inventory::without_repeats(&mut *tx, cluster_id, workloads, *advice::BUILD).await?;
         let nodes = updates(gone_nodes, nodes, node_name);
         let kill_times = series::accepted_times(now, retention.min(OLDEST_KILL));
 
-        savings::note_workloads(&mut tx, cluster_id, &workloads).await?;
-        let mut outdated = BTreeSet::new();
-        outdated.extend(db::inventory::update_workloads(&mut *tx, cluster_id, &workloads, *advice::BUILD).await?);
+        if !workloads.is_empty() {
+            savings::note_workloads(&mut tx, cluster_id, &workloads).await?;
+            db::inventory::update_workloads(&mut *tx, cluster_id, &workloads).await?;
+        }
+        let mut outdated = BTreeSet::from_iter(workloads.into_iter().map(|update| update.key));
         if !nodes.is_empty() {
             outdated.extend(db::inventory::update_nodes(&mut *tx, cluster_id, &nodes).await?);
         }

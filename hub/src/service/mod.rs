@@ -13,7 +13,7 @@ mod deliveries;
 mod enrolment;
 mod findings;
 #[cfg(test)]
-mod fixtures;
+pub mod fixtures;
 mod fleet_tokens;
 mod guardrails;
 mod halts;
@@ -44,7 +44,7 @@ mod statuses;
 mod sums;
 mod sync;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 mod tokens;
 mod troubles;
 mod usage;
@@ -60,7 +60,10 @@ pub use census::{Census, Database};
 pub use clusters::ClusterState;
 pub use compaction::Backlog;
 pub use deliveries::{Assigned, Desired};
-pub use enrolment::{Cluster, NewestAdvice};
+#[cfg(test)]
+pub use enrolment::tests::peer;
+pub use enrolment::{ClaimedKey, Cluster, NewestAdvice};
+pub use halts::Confirmation;
 pub use listings::PolicyDetail;
 pub use notices::Outgoing;
 pub use page::{Between, Moment, Page};
@@ -68,9 +71,10 @@ pub use progress::OF_DELETED_POLICY;
 pub use recommendations::Prices;
 pub use retention::Retention;
 pub use savings::SavingsCensus;
-pub use sessions::{ClusterOrders, FleetListener};
+pub use sessions::{ClusterOrders, FleetListener, NewSession, SessionId, Share};
 pub use sign_ins::{LOGIN_LASTS, SignIn, Terminal};
 use sqlx::postgres::PgConnectOptions;
+pub use statuses::ClusterReport;
 pub use sync::SyncTroubles;
 pub use tokens::{AdminToken, NewToken};
 

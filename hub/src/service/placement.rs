@@ -15,9 +15,9 @@ use shipshape_transport::trace;
 use uuid::Uuid;
 
 use self::waiting::Choice;
-use super::Service;
+use super::{Service, halts};
 use crate::db::{
-    self, PgConnection, PgTransaction,
+    self, PgConnection, PgTransaction, Share,
     placement::{Assignment, AssignmentKey, Assignments, Changed, NewGeneration, StoredPolicy},
     stored,
     variants::Variant,
@@ -37,7 +37,7 @@ pub(super) struct FleetChange {
 
 impl Service {
     pub(super) async fn begin_change(&self) -> sqlx::Result<FleetChange> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = self.pool.within_share(Share::FleetChanges).begin().await?;
         let generation = db::placement::next_generation(&mut tx).await?;
         Ok(FleetChange {
             tx,
@@ -82,14 +82,29 @@ impl FleetChange {
         Ok(difference.removals)
     }
 
-    /// Gives each affected cluster a new generation, and commits. A halt needs the clusters' rows too, so they are
-    /// locked last.
+    /// Locks a cluster's row ahead of the commit. Halts wait from here on, so the commit must follow at once.
+    pub async fn lock_cluster(&mut self, cluster_id: i32) -> sqlx::Result<()> {
+        db::halts::lock(&mut self.tx).await?;
+        db::placement::lock_cluster(&mut self.tx, cluster_id).await
+    }
+
+    /// Gives each affected cluster a new generation and its new labels, and commits. A halt needs the clusters' rows too,
+    /// so they are locked last.
     pub async fn commit(mut self) -> sqlx::Result<()> {
         let cluster_ids: Vec<i32> = self.affected.into_iter().collect();
         let traceparent = trace::current();
         let generation = NewGeneration { number: self.generation, id: Uuid::new_v4(), traceparent: &traceparent };
+        let has_labels = !self.relabelled.is_empty();
+        if has_labels {
+            db::halts::lock(&mut self.tx).await?;
+        }
         db::placement::advance_clusters(&mut *self.tx, &cluster_ids, generation).await?;
-        db::sessions::wake_replicas(&mut *self.tx).await?;
+        if has_labels {
+            let relabelled = db::placement::store_labels(&mut self.tx).await?;
+            halts::halt_newly_selected(&mut self.tx, &relabelled).await?;
+        }
+        // A removal or an adoption affects no cluster, and so has them all read again.
+        db::sessions::wake_replicas_for(&mut *self.tx, &cluster_ids).await?;
         self.tx.commit().await
     }
 }

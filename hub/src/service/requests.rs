@@ -63,6 +63,7 @@ impl Service {
         db::requests::delete_expired(&mut *tx).await?;
         let connected = db::requests::connected_clusters(&mut *tx).await?;
         let mut request_ids = vec![];
+        let mut asked_ids = vec![];
         for (cluster, question) in questions {
             let Some(cluster) = connected.get(&cluster) else {
                 request_ids.push(Err(NoAnswer::NotConnected));
@@ -77,8 +78,9 @@ impl Service {
             let request_id =
                 db::requests::insert(&mut *tx, cluster.id, &question.encode_to_vec(), ANSWER_WITHIN).await?;
             request_ids.push(Ok(request_id));
+            asked_ids.push(cluster.id);
         }
-        db::sessions::wake_replicas(&mut *tx).await?;
+        db::sessions::wake_replicas_for(&mut *tx, &asked_ids).await?;
         tx.commit().await?;
         Ok(request_ids)
     }

@@ -3,16 +3,22 @@
 #[cfg(test)]
 mod tests;
 
-use std::ops::RangeInclusive;
+use std::{
+    collections::{HashMap, HashSet},
+    ops::RangeInclusive,
+};
 
 use shipshape_proto::v1::{HaltOrder, Hello};
 use shipshape_transport::trace;
 use uuid::Uuid;
 
 use super::{Service, Subject, audit::HUB};
-pub use crate::db::sessions::{ClusterOrders, FleetListener};
+pub use crate::db::{
+    Share,
+    sessions::{ClusterOrders, FleetListener, NewSession, SessionId},
+};
 use crate::{
-    db::{self, PgConnection, halts::Order, sessions::NewSession},
+    db::{self, PgConnection, halts::Order},
     error::CallResult,
 };
 
@@ -34,7 +40,34 @@ impl ClusterOrders {
     }
 }
 
+impl NewSession {
+    pub fn greeted_by(hello: &Hello, cluster_id: i32, id: Uuid) -> Self {
+        let reported_rate = hello.offline_deletions_per_second;
+        Self {
+            cluster_id,
+            id,
+            agent_version: db::name(&hello.agent_version),
+            is_outdated: hello.protocol_version < OLDEST_SERVED_VERSION,
+            generation_id: hello.accepted.as_ref().map(|generation| db::name(&generation.id)),
+            offline_rate: if OFFLINE_RATES.contains(&reported_rate) { reported_rate } else { 0.0 },
+            halt_id: (!hello.halt_id.is_empty()).then(|| db::name(&hello.halt_id)),
+        }
+    }
+}
+
 impl Service {
+    /// The same service, limited to a share of the database's connections.
+    pub fn within_share(&self, share: Share) -> Self {
+        Self { pool: self.pool.within_share(share), ..self.clone() }
+    }
+
+    /// Takes every connection of a share.
+    #[cfg(test)]
+    pub async fn exhaust(&self, share: Share) -> Vec<Box<PgConnection>> {
+        let pool = self.pool.within_share(share);
+        futures::future::try_join_all((0..share.connections()).map(|_| pool.acquire())).await.unwrap()
+    }
+
     /// The replica's clusters count as connected for as long as the listener lives.
     pub async fn listen(&self, replica: i32) -> sqlx::Result<FleetListener> {
         FleetListener::connect(&self.pool, replica).await
@@ -49,33 +82,53 @@ impl Service {
         replica: i32,
         hello: &Hello,
     ) -> CallResult<ClusterOrders> {
-        let reported_rate = hello.offline_deletions_per_second;
-        let session = NewSession {
-            cluster_id,
-            id: session,
-            replica,
-            agent_version: &hello.agent_version,
-            generation_id: hello.accepted.as_ref().map(|generation| generation.id.as_str()),
-            offline_rate: if OFFLINE_RATES.contains(&reported_rate) { reported_rate } else { 0.0 },
-        };
+        let session = NewSession::greeted_by(hello, cluster_id, session);
         let mut tx = self.pool.begin().await?;
         super::savings::note_return(&mut tx, cluster_id).await?;
-        db::sessions::open(&mut *tx, session).await?;
-        db::sessions::take_over_halt(&mut *tx, cluster_id, &hello.halt_id).await?;
-        if hello.protocol_version < OLDEST_SERVED_VERSION {
+        db::sessions::open(&mut *tx, replica, &[&session]).await?;
+        db::sessions::take_over_halts(&mut *tx, &[&session]).await?;
+        if session.is_outdated {
             halt_for_upgrade(&mut tx, cluster_id, hello.protocol_version).await?;
         } else {
             db::sessions::clear_needs_upgrade(&mut *tx, cluster_id).await?;
         }
-        let mut orders = db::sessions::orders(&mut *tx, replica, Some(cluster_id)).await?;
+        let mut orders = db::sessions::orders(&mut *tx, replica, &[cluster_id]).await?;
         let orders = orders.pop().ok_or(sqlx::Error::RowNotFound)?;
-        db::sessions::wake_replicas(&mut *tx).await?;
+        db::sessions::wake_replicas_for(&mut *tx, &[cluster_id]).await?;
         tx.commit().await?;
         Ok(orders)
     }
 
-    pub async fn close_session(&self, cluster_id: i32, session: Uuid) -> sqlx::Result<()> {
-        db::sessions::close(&self.pool, cluster_id, session).await
+    /// Opens many sessions in one transaction, and returns their orders in the same order. A session gets `None`, and is
+    /// left for [`Self::open_session`], if its agent is or was outdated, if it has been away for so long that its savings
+    /// have lapsed, or if an earlier one of `sessions` is for the same cluster.
+    pub async fn open_routine_sessions(
+        &self,
+        replica: i32,
+        sessions: &[&NewSession],
+    ) -> sqlx::Result<Vec<Option<ClusterOrders>>> {
+        let mut routine = sessions.to_vec();
+        routine.retain(|session| !session.is_outdated);
+        let candidate_ids = Vec::from_iter(routine.iter().map(|session| session.cluster_id));
+        let mut tx = self.pool.begin().await?;
+        let cluster_ids = db::sessions::lock_routine(&mut tx, &candidate_ids).await?;
+        let mut unopened: HashSet<i32> = cluster_ids.iter().copied().collect();
+        routine.retain(|session| unopened.remove(&session.cluster_id));
+
+        let mut orders_by_session = HashMap::new();
+        if !routine.is_empty() {
+            db::sessions::open(&mut *tx, replica, &routine).await?;
+            db::sessions::take_over_halts(&mut *tx, &routine).await?;
+            let orders = db::sessions::orders(&mut *tx, replica, &cluster_ids).await?;
+            orders_by_session.extend(orders.into_iter().map(|orders| (orders.session_id, orders)));
+            db::sessions::wake_replicas_for(&mut *tx, &cluster_ids).await?;
+        }
+        tx.commit().await?;
+        Ok(sessions.iter().map(|session| orders_by_session.remove(&session.id)).collect())
+    }
+
+    pub async fn close_sessions(&self, sessions: &[SessionId]) -> sqlx::Result<()> {
+        db::sessions::close(&self.pool, sessions).await
     }
 
     /// Keeps the last contact of this replica's clusters recent, in case it dies without closing their sessions.
@@ -85,7 +138,12 @@ impl Service {
 
     /// The orders for every session that the database says `replica` has.
     pub async fn orders_for_replica(&self, replica: i32) -> sqlx::Result<Vec<ClusterOrders>> {
-        db::sessions::orders(&self.pool, replica, None).await
+        db::sessions::all_orders(&self.pool, replica).await
+    }
+
+    /// Works as [`Self::orders_for_replica`] does, for only these clusters.
+    pub async fn orders_for_clusters(&self, replica: i32, cluster_ids: &[i32]) -> sqlx::Result<Vec<ClusterOrders>> {
+        db::sessions::orders(&self.pool, replica, cluster_ids).await
     }
 }
 

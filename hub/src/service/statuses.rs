@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use shipshape_proto::{
     Timestamp,
@@ -14,13 +14,15 @@ use super::{Page, Service};
 use crate::{
     db::{
         self,
-        statuses::{ChangedStatus, Deletion, NewStatus, PolicyName, UpcomingObject},
+        statuses::{ChangedStatus, NewStatus, PolicyName, StatusKey, UpcomingObject},
     },
     error::CallResult,
 };
 
 const MOST_UPCOMING: usize = 10;
 const MOST_MESSAGE_BYTES: usize = 2000;
+/// This keeps a statement's JSON well below the 256 MB that PostgreSQL allows.
+const STATUSES_IN_A_STATEMENT: usize = 2000;
 
 /// The filters that a listing of policies supports.
 pub(super) const POLICY_FILTERS: &[&str] = &["namespace", "name", "kind", "search"];
@@ -41,19 +43,76 @@ impl Origin {
     }
 }
 
-impl Service {
-    pub async fn note_statuses(&self, cluster_id: i32, report: &StatusReport) -> CallResult<()> {
-        let changed = status_rows(&report.changed);
-        let mut tx = self.pool.begin().await?;
+pub struct ClusterReport {
+    pub cluster_id: i32,
+    pub report: StatusReport,
+}
+
+/// What some reports say, taken together. Where they disagree about a status, the last one counts.
+#[derive(Default)]
+struct Merged<'a> {
+    /// The ids of the clusters that have no statuses but those in `changed`.
+    reset: BTreeSet<i32>,
+    changed: BTreeMap<StatusKey, &'a PolicyStatus>,
+    gone: BTreeSet<StatusKey>,
+}
+
+impl<'a> Merged<'a> {
+    fn add(&mut self, ClusterReport { cluster_id, report }: &'a ClusterReport) {
         if report.reset {
-            // A reset carries every status that the agent has.
-            db::statuses::mark_reported(&mut *tx, cluster_id).await?;
-            db::statuses::delete(&mut *tx, cluster_id, Deletion::AllExcept(&changed)).await?;
-        } else if !report.gone.is_empty() {
-            db::statuses::delete(&mut *tx, cluster_id, Deletion::Only(&status_rows(&report.gone))).await?;
+            self.reset.insert(*cluster_id);
+            let first_of = |cluster_id| StatusKey { cluster_id, local: false, policy: PolicyName::default() };
+            self.changed.extract_if(first_of(*cluster_id)..first_of(cluster_id + 1), |_, _| true).for_each(drop);
         }
-        db::statuses::upsert(&mut *tx, cluster_id, &changed).await?;
-        Ok(tx.commit().await?)
+        for key in report.gone.iter().filter_map(|status| status_key(*cluster_id, status)) {
+            self.changed.remove(&key);
+            self.gone.insert(key);
+        }
+        for status in &report.changed {
+            self.changed.extend(status_key(*cluster_id, status).map(|key| (key, status)));
+        }
+    }
+}
+
+impl Service {
+    /// Stores the reports of many clusters in one transaction.
+    pub async fn note_reports(&self, reports: &[ClusterReport]) -> sqlx::Result<()> {
+        match self.store_reports(reports).await {
+            // One of the clusters was removed meanwhile. The second try leaves it out.
+            Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => self.store_reports(reports).await,
+            result => result,
+        }
+    }
+
+    async fn store_reports(&self, reports: &[ClusterReport]) -> sqlx::Result<()> {
+        let mut merged = Merged::default();
+        for report in reports {
+            merged.add(report);
+        }
+        let reset_ids = Vec::from_iter(merged.reset);
+        let mut gone = Vec::from_iter(merged.gone);
+        let mut tx = self.pool.begin().await?;
+        if !reset_ids.is_empty() {
+            let stored = db::statuses::keys(&mut *tx, &reset_ids).await?;
+            gone.extend(stored.into_iter().filter(|key| !merged.changed.contains_key(key)));
+        }
+        if !gone.is_empty() {
+            db::statuses::delete(&mut *tx, &gone).await?;
+        }
+        let changed: Vec<NewStatus> = merged.changed.into_iter().map(|(key, status)| status_row(key, status)).collect();
+        for statuses in changed.chunks(STATUSES_IN_A_STATEMENT) {
+            db::statuses::upsert(&mut *tx, statuses).await?;
+        }
+        // A halt needs the clusters' rows too, so they are locked last.
+        if !reset_ids.is_empty() {
+            db::statuses::mark_reported(&mut *tx, &reset_ids).await?;
+        }
+        tx.commit().await
+    }
+
+    #[cfg(test)]
+    pub async fn note_statuses(&self, cluster_id: i32, report: &StatusReport) -> sqlx::Result<()> {
+        self.note_reports(&[ClusterReport { cluster_id, report: report.clone() }]).await
     }
 
     /// The statuses that changed between the page's moments. Each is returned as a policy with one cluster.
@@ -64,19 +123,13 @@ impl Service {
     }
 }
 
-/// If a report has several statuses for one policy, the last one counts.
-fn status_rows(statuses: &[PolicyStatus]) -> Vec<NewStatus> {
-    let mut rows = BTreeMap::new();
-    for row in statuses.iter().filter_map(status_row) {
-        rows.insert((row.local, row.policy.clone()), row);
-    }
-    rows.into_values().collect()
+fn status_key(cluster_id: i32, status: &PolicyStatus) -> Option<StatusKey> {
+    Some(StatusKey { cluster_id, local: status.local, policy: storable_policy_name(status.key.as_ref()?) })
 }
 
-fn status_row(status: &PolicyStatus) -> Option<NewStatus> {
-    Some(NewStatus {
-        local: status.local,
-        policy: storable_policy_name(status.key.as_ref()?),
+fn status_row(key: StatusKey, status: &PolicyStatus) -> NewStatus {
+    NewStatus {
+        key,
         revision_id: db::name(&status.revision_id),
         phase: db::name(&status.phase),
         message: db::storable(&status.message, MOST_MESSAGE_BYTES),
@@ -87,7 +140,7 @@ fn status_row(status: &PolicyStatus) -> Option<NewStatus> {
         upcoming: status.upcoming.iter().take(MOST_UPCOMING).map(storable_upcoming).collect(),
         is_cross_namespace: status.is_cross_namespace,
         dry_run: status.dry_run,
-    })
+    }
 }
 
 pub(super) fn storable_policy_name(key: &PolicyKey) -> PolicyName {

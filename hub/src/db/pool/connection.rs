@@ -58,7 +58,7 @@ impl Checkout {
         let result = tokio::select! {
             biased;
             result = within(deadline, work) => result,
-            lost = self.pool.0.watchdog.statement_lost(sent) => Err(lost),
+            lost = self.pool.shared.watchdog.statement_lost(sent) => Err(lost),
         };
         if let Err(error) = &result
             && DatabaseFault::of(error).spoils_connections()

@@ -23,6 +23,8 @@ pub use watchdog::Watchdog;
 
 const CONNECTIONS: u32 = 16;
 const ACQUIRE_WITHIN: Duration = Duration::from_secs(10);
+/// The queue for a share may hold a whole fleet. An agent waits twice as long for its answer.
+const SHARE_WITHIN: Duration = Duration::from_secs(30);
 const PING_WITHIN: Duration = Duration::from_secs(3);
 /// A connection that was in use this recently is spared the round trip that shows it to be alive.
 const RECENTLY_USED: Duration = Duration::from_millis(200);
@@ -35,10 +37,41 @@ const QUERY_DEADLINE: Duration = Duration::from_secs(60);
 const UPKEEP_DEADLINE: Duration = Duration::from_secs(3600);
 
 /// A replica that freezes or is cut off must not keep the others from its locks, nor leave its statements running.
-const SESSION_SETTINGS: &str = "SET idle_in_transaction_session_timeout = '10s'; SET statement_timeout = '60s'";
+/// Compiling a plan takes longer than the hub's queries take to run.
+const SESSION_SETTINGS: &str =
+    "SET idle_in_transaction_session_timeout = '10s'; SET statement_timeout = '60s'; SET jit = off";
+
+/// Work of which thousands may wait at once. Each kind may use only some of the connections, and waits in a queue of its
+/// own. A halt is of none of these kinds, and so never waits behind them.
+#[derive(Clone, Copy)]
+pub enum Share {
+    /// Records, usage, inventories and advice.
+    Uploads,
+    /// Permits, questions and enrolments.
+    Control,
+    /// The transaction that holds the fleet's lock, and the one that waits for it.
+    FleetChanges,
+}
+
+impl Share {
+    const ALL: [Self; 3] = [Self::Uploads, Self::Control, Self::FleetChanges];
+
+    /// These add up to two fewer than [`CONNECTIONS`].
+    pub const fn connections(self) -> usize {
+        match self {
+            Self::Uploads => 8,
+            Self::Control => 4,
+            Self::FleetChanges => 2,
+        }
+    }
+}
 
 #[derive(Clone)]
-pub struct Pool(Arc<Shared>);
+pub struct Pool {
+    shared: Arc<Shared>,
+    /// The permits of the share to which this handle is limited.
+    share: Option<Arc<Semaphore>>,
+}
 
 /// The fields are left out, because the connection options have the password.
 impl std::fmt::Debug for Pool {
@@ -52,6 +85,8 @@ struct Shared {
     current: Mutex<Generation>,
     /// Counts the connections in use, whichever generation they are from.
     in_use: Arc<Semaphore>,
+    /// In the order of [`Share::ALL`].
+    shares: [Arc<Semaphore>; Share::ALL.len()],
     watchdog: Watchdog,
 }
 
@@ -70,6 +105,7 @@ struct Checkout {
     /// When the connection's generation was created.
     generation: Instant,
     _permit: OwnedSemaphorePermit,
+    _share_permit: Option<OwnedSemaphorePermit>,
 }
 
 /// The error of a database that has not answered in time.
@@ -80,6 +116,11 @@ pub fn timed_out(message: impl Into<String>) -> sqlx::Error {
 /// Fails `work` if it takes longer than `deadline`.
 pub async fn within<T>(deadline: Duration, work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
     timeout(deadline, work).await.unwrap_or_else(|_| Err(timed_out(format!("no answer in {deadline:?}"))))
+}
+
+async fn take_permit(permits: &Arc<Semaphore>, deadline: Duration) -> sqlx::Result<OwnedSemaphorePermit> {
+    let permit = timeout(deadline, permits.clone().acquire_owned()).await.map_err(|_| sqlx::Error::PoolTimedOut)?;
+    permit.map_err(|_| sqlx::Error::PoolClosed)
 }
 
 impl Generation {
@@ -106,16 +147,23 @@ impl Generation {
 
 impl Pool {
     pub fn new(options: PgConnectOptions) -> Self {
-        Self(Arc::new(Shared {
+        let shared = Shared {
             current: Mutex::new(Generation::new(&options)),
             in_use: Arc::new(Semaphore::new(CONNECTIONS as usize)),
+            shares: Share::ALL.map(|share| Arc::new(Semaphore::new(share.connections()))),
             watchdog: Watchdog::new(options.clone()),
             options: Arc::new(options),
-        }))
+        };
+        Self { shared: Arc::new(shared), share: None }
+    }
+
+    /// A handle to the same connections, which uses only those of `share`.
+    pub fn within_share(&self, share: Share) -> Self {
+        Self { shared: self.shared.clone(), share: Some(self.shared.shares[share as usize].clone()) }
     }
 
     pub fn connect_options(&self) -> Arc<PgConnectOptions> {
-        self.0.options.clone()
+        self.shared.options.clone()
     }
 
     pub async fn acquire(&self) -> sqlx::Result<Box<PgConnection>> {
@@ -138,20 +186,26 @@ impl Pool {
 
     /// Replaces every connection. Those that are in use finish their work first.
     pub fn renew(&self) {
-        let generation = self.0.current.lock().created;
+        let generation = self.shared.current.lock().created;
         self.retire(generation);
     }
 
     async fn check_out(&self) -> sqlx::Result<(PoolConnection<Postgres>, Checkout)> {
-        let permit = timeout(ACQUIRE_WITHIN, self.0.in_use.clone().acquire_owned())
-            .await
-            .map_err(|_| sqlx::Error::PoolTimedOut)?
-            .map_err(|_| sqlx::Error::PoolClosed)?;
+        let share_permit = match &self.share {
+            Some(share) => Some(take_permit(share, SHARE_WITHIN).await?),
+            None => None,
+        };
+        let permit = take_permit(&self.shared.in_use, ACQUIRE_WITHIN).await?;
         loop {
-            let Generation { pool, created } = self.0.current.lock().clone();
+            let Generation { pool, created } = self.shared.current.lock().clone();
             match pool.acquire().await {
                 Ok(connection) => {
-                    let checkout = Checkout { pool: self.clone(), generation: created, _permit: permit };
+                    let checkout = Checkout {
+                        pool: self.clone(),
+                        generation: created,
+                        _permit: permit,
+                        _share_permit: share_permit,
+                    };
                     return Ok((connection, checkout));
                 }
                 // This generation was retired during the wait.
@@ -167,11 +221,11 @@ impl Pool {
 
     /// Replaces the generation that was created at this time, unless it is very young or has been replaced already.
     fn retire(&self, generation: Instant) {
-        let mut current = self.0.current.lock();
+        let mut current = self.shared.current.lock();
         if current.created != generation || generation.elapsed() < RENEW_AT_MOST_EVERY {
             return;
         }
-        let old = std::mem::replace(&mut *current, Generation::new(&self.0.options)).pool;
+        let old = std::mem::replace(&mut *current, Generation::new(&self.shared.options)).pool;
         while let Some(idle) = old.try_acquire() {
             drop(idle.detach());
         }

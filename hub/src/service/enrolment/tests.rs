@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// An agent with a new key, and a certificate for this cluster.
-fn peer(cluster: &str) -> Peer {
+pub fn peer(cluster: &str) -> Peer {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, cluster);
     let certificate = params.self_signed(&KeyPair::generate().unwrap()).unwrap();
@@ -59,6 +59,8 @@ async fn enrolling_again_revokes_the_earlier_key() {
     assert_refused(service.newest_advice(&old).await, "with this agent's key");
     assert_refused(service.recognise(&old, "uid").await, "with this agent's key");
     assert!(!service.was_removed(&old, "uid").await.unwrap());
+    let found = service.find_enrolled(&[(&old).into(), (&new).into()]).await.unwrap();
+    assert_eq!(Vec::from_iter(found.into_iter().map(|cluster| Some(cluster?.id))), [None, Some(east)]);
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
+use futures::FutureExt;
 use shipshape_proto::v1::Query;
 
-use crate::service::{Service, testing::*};
+use crate::service::{Confirmation, Service, Share, testing::*};
 
 async fn halt(service: &Service, clusters: &str) {
     service.halt(&selector(clusters), &admin()).await.unwrap();
@@ -69,11 +70,49 @@ async fn only_the_serial_of_the_last_order_confirms_it() {
     halt(&service, "*").await;
     resume(&service, "*").await;
     halt(&service, "*").await;
-    service.note_halt_confirmed(east, 1).await.unwrap();
+    service.note_halts_confirmed(&[Confirmation { cluster_id: east, serial: 1 }]).await.unwrap();
     assert_eq!(service.census().await.unwrap().unconfirmed_halts, 1);
 
-    service.note_halt_confirmed(east, 3).await.unwrap();
+    service.note_halts_confirmed(&[Confirmation { cluster_id: east, serial: 3 }]).await.unwrap();
     let _listener = service.listen(REPLICA).await.unwrap();
     let states = service.halt(&selector("*"), &admin()).await.unwrap();
     assert!(states[0].halted && states[0].confirmed && states[0].connected);
+}
+
+#[tokio::test]
+async fn a_halt_does_not_wait_for_a_relabelling_and_holds_under_both_the_old_labels_and_the_new() {
+    let service = service().await;
+    add_cluster(&service, "east", "env=prod").await;
+    add_cluster(&service, "west", "env=dev").await;
+    add_cluster(&service, "south", "env=dev").await;
+    let mut change = service.begin_change().await.unwrap();
+    for (name, new_labels) in [("east", "env=dev"), ("west", "env=prod"), ("north", "env=prod"), ("south", "env=qa")] {
+        change.set_labels(name, &labels(new_labels)).await.unwrap();
+    }
+
+    halt(&service, "env=prod").await;
+    assert_eq!(halted(&service).await, ["east"]);
+
+    change.commit().await.unwrap();
+    assert_eq!(halted(&service).await, ["east", "north", "west"]);
+    assert_eq!(service.selected(&selector("env=prod")).await.unwrap(), ["north", "west"]);
+}
+
+#[tokio::test]
+async fn a_halt_gets_a_connection_however_much_other_work_waits() {
+    let service = service().await;
+    add_cluster(&service, "east", "").await;
+    let _uploads = service.exhaust(Share::Uploads).await;
+    let _control = service.exhaust(Share::Control).await;
+    let change = service.begin_change().await.unwrap();
+    let waiting_changes = futures::future::join_all((0..20).map(|_| service.begin_change().map(Result::unwrap)));
+
+    tokio::select! {
+        biased;
+        _ = waiting_changes => panic!("two changes hold the fleet's lock"),
+        () = halt(&service, "*") => {}
+    }
+
+    change.commit().await.unwrap();
+    assert_eq!(halted(&service).await, ["east"]);
 }

@@ -2,15 +2,20 @@ use std::time::Duration;
 
 use shipshape_core::permits::{Ask, Lane};
 use shipshape_proto::v1::{Cluster, Hello, Query};
+use uuid::Uuid;
 
 use crate::{
     db,
-    service::{ClusterState, Service, testing::*},
+    service::{ClusterOrders, ClusterState, NewSession, Service, SessionId, testing::*},
 };
 
 async fn cluster(service: &Service, name: &str) -> Cluster {
     let page = page(service, Query { name: name.into(), ..Query::default() }).await;
     service.clusters(&page).await.unwrap().items.remove(0)
+}
+
+async fn close(service: &Service, orders: &ClusterOrders) {
+    service.close_sessions(&[SessionId { cluster_id: orders.cluster_id, id: orders.session_id }]).await.unwrap();
 }
 
 async fn gets_a_permit(service: &Service, cluster_id: i32) -> bool {
@@ -25,10 +30,10 @@ async fn a_newer_session_replaces_an_older_one_which_cannot_close_it() {
     let east = join_cluster(&service, "east", "").await;
     let older = open_session(&service, east, hello()).await;
     let newer = open_session(&service, east, hello()).await;
-    service.close_session(east, older.session_id).await.unwrap();
+    close(&service, &older).await;
     assert_eq!(service.orders_for_replica(REPLICA).await.unwrap(), std::slice::from_ref(&newer));
     assert_eq!(service.orders_for_replica(REPLICA + 1).await.unwrap(), []);
-    service.close_session(east, newer.session_id).await.unwrap();
+    close(&service, &newer).await;
     assert_eq!(service.orders_for_replica(REPLICA).await.unwrap(), []);
 }
 
@@ -68,9 +73,11 @@ async fn a_replica_notes_contact_only_with_its_own_clusters() {
 async fn a_listener_hears_of_a_change_that_comes_before_a_ping() {
     let service = service().await;
     let mut listener = service.listen(REPLICA).await.unwrap();
-    add_cluster(&service, "east", "").await;
+    let east = add_cluster(&service, "east", "").await;
     listener.ping().await.unwrap();
-    listener.changed().await.unwrap();
+    let changes = listener.changed().await.unwrap();
+    assert_eq!(changes.orders, [east].into());
+    assert!(!changes.has_unnamed_orders);
 }
 
 #[tokio::test]
@@ -106,7 +113,7 @@ async fn an_outdated_agent_is_shown_as_needing_an_upgrade_while_it_is_connected(
     let overview = service.overview(0, &admin()).await.unwrap();
     assert!(overview.concerns.iter().any(|concern| concern.kind == "NeedsUpgrade"));
 
-    service.close_session(east, orders.session_id).await.unwrap();
+    close(&service, &orders).await;
     assert_eq!(cluster(&service, "east").await.state, "Disconnected");
 }
 
@@ -130,7 +137,7 @@ async fn a_rollout_counts_an_outdated_agent_as_away() {
     let east = join_cluster(&service, "east", "ring=canary").await;
     apply(&service, &staged_policy("maps", 60), "*").await;
     let policy_id = service.open_rollouts().await.unwrap()[0];
-    let reports = || db::rollouts::cluster_reports(&service.pool, policy_id, uuid::Uuid::nil());
+    let reports = || db::rollouts::cluster_reports(&service.pool, policy_id, Uuid::nil());
     assert!(reports().await.unwrap()[0].is_present);
     open_session(&service, east, outdated_hello()).await;
     assert!(!reports().await.unwrap()[0].is_present);
@@ -167,4 +174,37 @@ async fn an_upgraded_agent_stays_halted_until_it_is_resumed() {
 
     assert!(!service.resume(&selector("*"), &admin()).await.unwrap()[0].halted);
     assert!(gets_a_permit(&service, east).await);
+}
+
+#[tokio::test]
+async fn a_change_to_more_clusters_than_a_notification_can_name_is_a_change_to_all() {
+    let service = service().await;
+    let mut listener = service.listen(REPLICA).await.unwrap();
+    db::sessions::wake_replicas_for(&service.pool, &[i32::MAX; 700]).await.unwrap();
+    assert_eq!(listener.changed().await.unwrap().orders, [i32::MAX].into());
+    db::sessions::wake_replicas_for(&service.pool, &[i32::MAX; 701]).await.unwrap();
+    assert!(listener.changed().await.unwrap().has_unnamed_orders);
+}
+
+#[tokio::test]
+async fn sessions_that_open_together_get_their_own_orders_and_the_unusual_ones_are_left() {
+    let service = service().await;
+    let mut ids = vec![];
+    for name in ["plain", "halted", "foreign", "outdated", "lapsed"] {
+        ids.push(join_cluster(&service, name, "").await);
+    }
+    execute(&service, "UPDATE clusters SET last_contact = now() - interval '2 hours' WHERE name = 'lapsed'").await;
+    let in_step = Hello { accepted: Some(newest_generation(&service, ids[0]).await), ..hello() };
+    let halted = Hello { halt_id: "elsewhere".into(), ..hello() };
+    let hellos = [in_step, halted, foreign_hello(), outdated_hello(), hello(), hello()];
+    let greetings = hellos.iter().zip(ids.iter().cycle());
+    let sessions = Vec::from_iter(greetings.map(|(hello, id)| NewSession::greeted_by(hello, *id, Uuid::new_v4())));
+
+    let orders = service.open_routine_sessions(REPLICA, &Vec::from_iter(&sessions)).await.unwrap();
+
+    let [Some(plain), Some(halted), Some(foreign), None, None, None] = &orders[..] else { panic!("{orders:?}") };
+    assert_eq!(plain.session_id, sessions[0].id);
+    assert!(plain.halt_id.is_empty() && !plain.needs_adoption);
+    assert_eq!(halted.halt_id, "elsewhere");
+    assert!(foreign.needs_adoption);
 }

@@ -1,7 +1,7 @@
 use serde_json::json;
 use shipshape_proto::v1::{Policy, PolicyStatus, Query, StatusReport, Upcoming};
 
-use super::{MOST_UPCOMING, storable_upcoming};
+use super::{ClusterReport, MOST_UPCOMING, storable_upcoming};
 use crate::service::{
     Between, Moment, Page, Service,
     fixtures::{add_cluster, apply_policy, at, count, first_page, local_status, now, page, report, team},
@@ -94,4 +94,34 @@ async fn a_team_does_not_see_the_status_of_a_cross_namespace_policy() {
 
     let policies = changed_since(&service, &start, service.page(None, &team("shop")).await.unwrap()).await;
     assert_eq!(Vec::from_iter(policies.iter().map(|policy| &policy.name)), ["own"]);
+}
+
+#[tokio::test]
+async fn reports_that_are_stored_together_count_in_order_and_each_only_for_its_cluster() {
+    let service = service().await;
+    let east = add_cluster(&service, "east").await;
+    let west = add_cluster(&service, "west").await;
+    let removed = west + 1;
+    let [a, b, c] = ["a", "b", "c"].map(|name| local_status(name, "Active"));
+    report(&service, east, vec![a.clone()]).await;
+    report(&service, west, vec![a.clone()]).await;
+    let of = |cluster_id, reset, changed: &PolicyStatus, gone: Option<&PolicyStatus>| ClusterReport {
+        cluster_id,
+        report: StatusReport { reset, changed: vec![changed.clone()], gone: Vec::from_iter(gone.cloned()) },
+    };
+
+    let reports = [
+        of(west, false, &b, Some(&a)),
+        of(east, false, &b, None),
+        of(removed, true, &a, None),
+        of(east, true, &c, None),
+        of(west, false, &a, None),
+    ];
+    service.note_reports(&reports).await.unwrap();
+
+    let stored = crate::db::statuses::keys(&service.pool, &[east, west, removed]).await.unwrap();
+    let mut stored = Vec::from_iter(stored.iter().map(|key| (key.cluster_id, key.policy.name.as_str())));
+    stored.sort();
+    assert_eq!(stored, [(east, "c"), (west, "a"), (west, "b")]);
+    assert_eq!(count(&service, "clusters WHERE has_reported").await, 1);
 }

@@ -33,8 +33,7 @@ use crate::{
     service::{declared_labels::Relabelling, ownership::describe, placement::FleetChange},
 };
 
-/// The transaction locks the fleet, and a halt waits for one that changes labels. So after this time, the remaining
-/// resources are left for the next call.
+/// The transaction locks the fleet, so after this time the remaining resources are left for the next call.
 const TIME_FOR_A_CALL: Duration = Duration::from_secs(2);
 /// New labels were written for the new policies, so a call that has changed labels takes this much longer before it lets
 /// the two part.
