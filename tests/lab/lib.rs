@@ -49,7 +49,7 @@ pub use receiver::{Post, Receiver};
 pub use relay::{Link, Relay};
 pub use signature::SignedRequest;
 pub use stand_in::Health;
-pub use stand_in_kubelet::StandInKubelet;
+pub use stand_in_kubelet::{ContainerReading, StandInKubelet, StandInKubelets};
 pub use wait::{eventually, interrupt, is_interrupted, until};
 
 /// A temporary folder that only its owner may enter. Its path is short, because sockets go in it.

@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufReader, Read, Write},
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::Arc,
     thread,
 };
@@ -48,26 +48,44 @@ pub(crate) fn serve(
     answer: impl Fn(&Request) -> Result<Response> + Send + Sync + 'static,
 ) -> Result<u16> {
     let tls = identity.map(tls_config).transpose()?;
+    listen(move |mut stream| {
+        let Some(tls) = &tls else { return exchange(&mut stream, "close", &answer) };
+        let mut stream = StreamOwned::new(ServerConnection::new(tls.clone())?, stream);
+        exchange(&mut stream, "close", &answer)?;
+        stream.conn.send_close_notify();
+        Ok(stream.flush()?)
+    })
+}
+
+/// Like [`serve`], but each connection stays open until its client closes it.
+pub(crate) fn serve_with_keep_alive(
+    tls: Arc<ServerConfig>,
+    answer: impl Fn(&Request) -> Result<Response> + Send + Sync + 'static,
+) -> Result<u16> {
+    listen(move |stream| {
+        stream.set_nodelay(true)?;
+        let mut stream = StreamOwned::new(ServerConnection::new(tls.clone())?, stream);
+        loop {
+            exchange(&mut stream, "keep-alive", &answer)?;
+        }
+    })
+}
+
+/// Gives each connection a thread, and returns the port.
+fn listen(converse: impl Fn(TcpStream) -> Result<()> + Send + Sync + 'static) -> Result<u16> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let port = listener.local_addr()?.port();
-    let answer = Arc::new(answer);
+    let converse = Arc::new(converse);
     thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let tls = tls.clone();
-            let answer = answer.clone();
-            thread::spawn(move || {
-                let Some(tls) = tls else { return exchange(&mut stream, &*answer) };
-                let mut stream = StreamOwned::new(ServerConnection::new(tls)?, stream);
-                exchange(&mut stream, &*answer)?;
-                stream.conn.send_close_notify();
-                Ok(stream.flush()?)
-            });
+        for stream in listener.incoming().flatten() {
+            let converse = converse.clone();
+            thread::spawn(move || converse(stream));
         }
     });
     Ok(port)
 }
 
-fn tls_config(identity: CertifiedKey<KeyPair>) -> Result<Arc<ServerConfig>> {
+pub(crate) fn tls_config(identity: CertifiedKey<KeyPair>) -> Result<Arc<ServerConfig>> {
     let config = ServerConfig::builder_with_provider(shipshape_transport::crypto().into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
@@ -75,7 +93,12 @@ fn tls_config(identity: CertifiedKey<KeyPair>) -> Result<Arc<ServerConfig>> {
     Ok(Arc::new(config))
 }
 
-fn exchange(stream: &mut (impl Read + Write), answer: &impl Fn(&Request) -> Result<Response>) -> Result<()> {
+/// `connection` is the value of the response's header of that name.
+fn exchange(
+    stream: &mut (impl Read + Write),
+    connection: &str,
+    answer: &impl Fn(&Request) -> Result<Response>,
+) -> Result<()> {
     let mut reader = BufReader::new(&mut *stream);
     let head = RequestHead::read(&mut reader);
     let (method, target) = head.method_and_path()?;
@@ -83,6 +106,8 @@ fn exchange(stream: &mut (impl Read + Write), answer: &impl Fn(&Request) -> Resu
     reader.take(head.header("content-length").unwrap_or("0").parse()?).read_to_string(&mut body)?;
     let request = Request { method: method.into(), target: target.into(), head, body };
     let (status, body) = answer(&request).unwrap_or_else(|error| (500, format!("{error:#}")));
-    let headers = format!("content-type: application/json\r\ncontent-length: {}\r\nconnection: close", body.len());
-    Ok(write!(stream, "HTTP/1.1 {status} \r\n{headers}\r\n\r\n{body}")?)
+    let headers =
+        format!("content-type: application/json\r\ncontent-length: {}\r\nconnection: {connection}", body.len());
+    stream.write_all(format!("HTTP/1.1 {status} \r\n{headers}\r\n\r\n{body}").as_bytes())?;
+    Ok(stream.flush()?)
 }

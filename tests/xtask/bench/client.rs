@@ -14,6 +14,7 @@ use tonic::{
 
 use super::wait::RUNTIME;
 
+#[derive(Clone)]
 pub struct Bearer(AsciiMetadataValue);
 
 impl Interceptor for Bearer {

@@ -1,121 +1,135 @@
 //! How fast and how punctually the agent deletes. Each contender gets a new API server, whose audit log times it.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use shipshape_lab::{
-    Agent, Call, Cluster,
+    Agent, Call, Cluster, Hub,
     samples::{CONFIG_MAPS, container},
 };
 
 use super::{
-    figure::{Figure, Unit, median, percentile},
+    client,
+    figure::{Figure, Unit, percentile},
     objects,
     rest::{Request, Rest},
     size::Size,
-    wait::{pause, poll_until},
+    wait::{POLL_INTERVAL, pause, poll_until, progress},
 };
 
 const JOBS: &str = "/apis/batch/v1/namespaces/default/jobs";
+const BARE_CLIENT: &str = "a bare client";
 const TTL_CONTROLLER: &str = "ttl-after-finished";
+const ROUNDS: usize = 5;
 /// The audit log counts as quiet when it grows by less than this between two polls.
 const QUIET_LOG_GROWTH_BYTES: u64 = 10_000;
-/// The first Job falls due this late, so that the API server and the contender have time to start.
-const LEAD_SECONDS: i64 = 12;
 
-#[derive(Clone, Copy)]
-enum ConfigMapDeleter {
-    BareClient,
-    Agent,
+/// Whether an agent has a hub, which then shares the machine with it.
+#[derive(Clone, Copy, Debug)]
+enum Link {
+    Alone,
+    Joined,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
+enum ConfigMapDeleter {
+    BareClient,
+    Agent(Link),
+}
+
+#[derive(Clone, Copy, Debug)]
 enum JobDeleter {
     /// Kubernetes' own controller for finished Jobs.
     TtlController,
     Agent {
+        link: Link,
         propagation_policy: &'static str,
     },
 }
 
-const BACKGROUND: JobDeleter = JobDeleter::Agent { propagation_policy: "Background" };
-const FOREGROUND: JobDeleter = JobDeleter::Agent { propagation_policy: "Foreground" };
+/// The baseline runs between the two agents that have a target, so that it is next to each in time.
+const JOB_DELETERS: [JobDeleter; 5] = [
+    JobDeleter::Agent { link: Link::Alone, propagation_policy: "Background" },
+    JobDeleter::TtlController,
+    JobDeleter::Agent { link: Link::Alone, propagation_policy: "Foreground" },
+    JobDeleter::Agent { link: Link::Joined, propagation_policy: "Background" },
+    JobDeleter::Agent { link: Link::Joined, propagation_policy: "Foreground" },
+];
+
+/// An agent, and its hub if it has one. They stop in this order.
+struct Running {
+    _agent: Agent,
+    _hub: Option<Hub>,
+}
 
 pub fn config_maps(size: &Size) -> Result<Vec<Figure>> {
     let count = size.count(10_000);
-    let deleters = [ConfigMapDeleter::BareClient, ConfigMapDeleter::Agent];
-    let [bare_client, agent] = race(size, deleters, |deleter| rate(&delete_config_maps(deleter, count)?))?;
-    let work = format!("A backlog of {count} ConfigMaps, archive off");
-    Ok(vec![Figure::new(work, agent, Unit::PerSecond).against("a bare client", bare_client, 0.85)])
+    let deleters =
+        [ConfigMapDeleter::Agent(Link::Alone), ConfigMapDeleter::BareClient, ConfigMapDeleter::Agent(Link::Joined)];
+    let [alone, bare_client, joined] = race(size, deleters, |deleter| rate(&delete_config_maps(deleter, count)?))?;
+    let figure = |work: &str, rates: &[f64]| Figure::paired(work, rates, Unit::PerSecond, BARE_CLIENT, &bare_client);
+    Ok(vec![
+        figure(&format!("A backlog of {count} ConfigMaps, archive off"), &alone).with_factor(0.9),
+        figure("The same, joined to a hub", &joined),
+    ])
 }
 
 pub fn jobs(size: &Size) -> Result<Vec<Figure>> {
     let count = size.count(2000);
-    let finished_at = Timestamp::now() - SignedDuration::from_hours(1);
-    let deleters = [JobDeleter::TtlController, BACKGROUND, FOREGROUND];
-    let [controller, background, foreground] =
-        race(size, deleters, |deleter| rate(&delete_jobs(deleter, count, finished_at, |_| 1)?))?;
-    let figure = |propagation: &str, rate| {
-        let work = format!("A backlog of {count} finished Jobs, archive on, {propagation}");
-        Figure::new(work, rate, Unit::PerSecond).against(TTL_CONTROLLER, controller, 1.25)
-    };
-    Ok(vec![figure("background", background), figure("foreground", foreground)])
+    let rates = race(size, JOB_DELETERS, |deleter| rate(&delete_backlog_of_jobs(deleter, count)?))?;
+    Ok(job_figures(&format!("A backlog of {count} finished Jobs, archive on"), &rates, Unit::PerSecond, 1.6))
 }
 
 pub fn lateness(size: &Size) -> Result<Vec<Figure>> {
     let due_each_second = size.count(20);
-    let count = due_each_second * size.seconds(20).as_secs() as usize;
-    let controller = measure_punctuality(JobDeleter::TtlController, count, due_each_second)?;
-    let background = measure_punctuality(BACKGROUND, count, due_each_second)?;
-    let foreground = measure_punctuality(FOREGROUND, count, due_each_second)?;
-    let figure = |propagation: &str, agent: &Punctuality| {
-        let work = format!("Lateness at p99, {due_each_second} Jobs due each second, {propagation}");
-        Figure::new(work, agent.p99_late_ms, Unit::Milliseconds).against(TTL_CONTROLLER, controller.p99_late_ms, 1.0)
-    };
-    let deleted_early = background.deleted_early + foreground.deleted_early;
-    Ok(vec![
-        figure("background", &background),
-        figure("foreground", &foreground),
-        Figure::new("Of those, deleted early", deleted_early as f64, Unit::Count).at_most(0.0),
-    ])
-}
-
-struct Punctuality {
-    p99_late_ms: f64,
-    deleted_early: usize,
-}
-
-fn measure_punctuality(deleter: JobDeleter, count: usize, due_each_second: usize) -> Result<Punctuality> {
-    // A Job's times are whole seconds.
-    let finished_at = Timestamp::from_second(Timestamp::now().as_second())?;
-    let ttl_seconds = |number: usize| LEAD_SECONDS + (number / due_each_second) as i64;
-    let mut late_ms = vec![];
-    let mut deleted_early = 0;
-    for call in delete_jobs(deleter, count, finished_at, ttl_seconds)? {
-        let due_at = finished_at + SignedDuration::from_secs(ttl_seconds(call.name.parse()?));
-        late_ms.push(call.answered.duration_since(due_at).as_secs_f64() * 1e3);
-        if call.at < due_at {
-            deleted_early += 1;
+    let deleted_early = Cell::new(0);
+    let late_ms = race(size, JOB_DELETERS, |deleter| {
+        let punctuality = measure_punctuality(size, deleter, due_each_second)?;
+        if matches!(deleter, JobDeleter::Agent { .. }) {
+            deleted_early.set(deleted_early.get() + punctuality.deleted_early);
         }
-    }
-    Ok(Punctuality { p99_late_ms: percentile(&late_ms, 0.99), deleted_early })
+        Ok(punctuality.p99_late_ms)
+    })?;
+    let work = format!("Lateness at p99, {due_each_second} Jobs due each second");
+    let mut figures = job_figures(&work, &late_ms, Unit::Milliseconds, 0.7);
+    figures.push(Figure::new("Of those, deleted early", deleted_early.get() as f64, Unit::Count).at_most(0.0));
+    Ok(figures)
 }
 
-/// Returns each contender's median, over rounds in which they take turns.
-fn race<T: Copy, const N: usize>(
+/// `results` are those of `JOB_DELETERS`.
+fn job_figures(work: &str, results: &[Vec<f64>; 5], unit: Unit, factor: f64) -> Vec<Figure> {
+    let [background, controller, foreground, joined_background, joined_foreground] = results;
+    let figure = |work: &str, values: &[f64]| Figure::paired(work, values, unit, TTL_CONTROLLER, controller);
+    vec![
+        figure(&format!("{work}, background"), background).with_factor(factor),
+        figure("The same, joined to a hub", joined_background),
+        figure(&format!("{work}, foreground"), foreground).with_factor(factor),
+        figure("The same, joined to a hub", joined_foreground),
+    ]
+}
+
+/// Returns each contender's result in each round. Every other round has the contenders in reverse order, so that a
+/// machine that gets slower or faster favours none of them.
+fn race<T: Copy + std::fmt::Debug, const N: usize>(
     size: &Size,
     contenders: [T; N],
     measure: impl Fn(T) -> Result<f64>,
-) -> Result<[f64; N]> {
+) -> Result<[Vec<f64>; N]> {
     let mut results = contenders.map(|_| vec![]);
-    for _ in 0..size.rounds(3) {
-        for (contender, values) in contenders.iter().zip(&mut results) {
-            values.push(measure(*contender)?);
+    for round in 1..=size.rounds(ROUNDS) {
+        let mut turns: Vec<_> = contenders.iter().zip(&mut results).collect();
+        if round.is_multiple_of(2) {
+            turns.reverse();
+        }
+        for (contender, values) in turns {
+            let value = measure(*contender)?;
+            progress(format!("round {round}, {contender:?}: {value:.1}"));
+            values.push(value);
         }
     }
-    Ok(results.map(|values| median(&values)))
+    Ok(results)
 }
 
 /// Creates ConfigMaps that are due, starts the deleter, and returns its calls.
@@ -130,37 +144,65 @@ fn delete_config_maps(deleter: ConfigMapDeleter, count: usize) -> Result<Vec<Cal
             Rest::new(&cluster, "shipshape")?.send_many(count, delete)?;
             None
         }
-        ConfigMapDeleter::Agent => {
+        ConfigMapDeleter::Agent(link) => {
             let mut policy = objects::config_map_policy("all", labels(), 1);
             policy["spec"]["behavior"]["archive"] = false.into();
-            Some(start_agent(&cluster, &policy)?)
+            Some(start_agent(&cluster, link, policy)?)
         }
     };
     await_deletes(&cluster, "configmaps", count)
 }
 
-/// Creates finished Jobs, starts the deleter, and returns its calls. A Job's name is its number, which decides its TTL.
-fn delete_jobs(
-    deleter: JobDeleter,
-    count: usize,
-    finished_at: Timestamp,
-    ttl_seconds: impl Fn(usize) -> i64,
-) -> Result<Vec<Call>> {
+/// Creates Jobs that are due, starts the deleter, and returns its calls.
+fn delete_backlog_of_jobs(deleter: JobDeleter, count: usize) -> Result<Vec<Call>> {
     let mut cluster = Cluster::start("east")?;
     let rest = Rest::new(&cluster, "admin")?;
-    rest.send_many(count, |number| Request::create(JOBS, job(number, ttl_seconds(number))))?;
-    let status = finished_status(finished_at);
-    rest.send_many(count, |number| Request::merge_patch(format!("{JOBS}/{number}/status"), status.clone()))?;
-    let _agent = match deleter {
-        JobDeleter::TtlController => {
-            cluster.start_ttl_controller()?;
-            None
-        }
-        JobDeleter::Agent { propagation_policy } => Some(start_agent(&cluster, &job_policy(propagation_policy))?),
-    };
-    let all_due_at = finished_at + SignedDuration::from_secs(ttl_seconds(count));
-    pause(Timestamp::now().duration_until(all_due_at).try_into().unwrap_or(Duration::ZERO))?;
+    rest.send_many(count, |number| Request::create(JOBS, job(number, 1)))?;
+    rest.send_many(count, |number| finish(number, an_hour_ago()))?;
+    let _agent = start_job_deleter(&mut cluster, deleter)?;
     await_deletes(&cluster, "jobs", count)
+}
+
+struct Punctuality {
+    p99_late_ms: f64,
+    deleted_early: usize,
+}
+
+/// A Job's name is its number, which decides its TTL.
+fn measure_punctuality(size: &Size, deleter: JobDeleter, due_each_second: usize) -> Result<Punctuality> {
+    let count = due_each_second * size.seconds(20).as_secs() as usize;
+    let lead_seconds = size.fixed_seconds(6, 2).as_secs() as i64;
+    let ttl_seconds = |number: usize| lead_seconds + (number / due_each_second) as i64;
+    let mut cluster = Cluster::start("east")?;
+    let rest = Rest::new(&cluster, "admin")?;
+    rest.send_many(count + 1, |number| Request::create(JOBS, job(number, ttl_seconds(number))))?;
+
+    // The one Job that is not timed shows when the deleter is at work.
+    rest.send_many(1, |_| finish(count, an_hour_ago()))?;
+    let _agent = start_job_deleter(&mut cluster, deleter)?;
+    poll_until("the deleter is at work", POLL_INTERVAL, || Ok(!cluster.deletes("jobs")?.is_empty()))?;
+
+    // A Job's times are whole seconds.
+    let finished_at = Timestamp::from_second(Timestamp::now().as_second())?;
+    let due_at = |number: usize| finished_at + SignedDuration::from_secs(ttl_seconds(number));
+    rest.send_many(count, |number| finish(number, finished_at))?;
+    ensure!(size.is_trial() || Timestamp::now() < due_at(0), "the first Job fell due before the last had finished");
+    pause(Timestamp::now().duration_until(due_at(count)).try_into().unwrap_or(Duration::ZERO))?;
+
+    let mut late_ms = vec![];
+    let mut deleted_early = 0;
+    for call in await_deletes(&cluster, "jobs", count + 1)? {
+        let number = call.name.parse()?;
+        if number < count {
+            late_ms.push(call.answered.duration_since(due_at(number)).as_secs_f64() * 1e3);
+            deleted_early += usize::from(call.at < due_at(number));
+        }
+    }
+    Ok(Punctuality { p99_late_ms: percentile(&late_ms, 0.99), deleted_early })
+}
+
+fn an_hour_ago() -> Timestamp {
+    Timestamp::now() - SignedDuration::from_hours(1)
 }
 
 fn labels() -> Value {
@@ -175,11 +217,13 @@ fn job(number: usize, ttl_seconds: i64) -> Value {
     })
 }
 
-fn finished_status(finished_at: Timestamp) -> Value {
+/// The request that marks a Job as complete.
+fn finish(number: usize, finished_at: Timestamp) -> Request {
     let at = format!("{finished_at:.0}");
     let conditions = ["SuccessCriteriaMet", "Complete"]
         .map(|name| json!({"type": name, "status": "True", "lastTransitionTime": at}));
-    json!({"status": {"startTime": at, "completionTime": at, "succeeded": 1, "conditions": conditions}})
+    let status = json!({"startTime": at, "completionTime": at, "succeeded": 1, "conditions": conditions});
+    Request::merge_patch(format!("{JOBS}/{number}/status"), json!({"status": status}))
 }
 
 /// This policy makes a Job due at the same time as the TTL controller does.
@@ -191,10 +235,30 @@ fn job_policy(propagation_policy: &str) -> Value {
     policy
 }
 
-fn start_agent(cluster: &Cluster, policy: &Value) -> Result<Agent> {
-    let agent = Agent::start(cluster, "--max-deletions-per-second 100000")?;
-    cluster.apply(&objects::as_local(policy).to_string())?;
-    Ok(agent)
+fn start_job_deleter(cluster: &mut Cluster, deleter: JobDeleter) -> Result<Option<Running>> {
+    match deleter {
+        JobDeleter::TtlController => cluster.start_ttl_controller().map(|()| None),
+        JobDeleter::Agent { link, propagation_policy } => {
+            start_agent(cluster, link, job_policy(propagation_policy)).map(Some)
+        }
+    }
+}
+
+fn start_agent(cluster: &Cluster, link: Link, policy: Value) -> Result<Running> {
+    let flags = "--max-deletions-per-second 100000";
+    match link {
+        Link::Alone => {
+            let agent = Agent::start(cluster, flags)?;
+            cluster.apply(&objects::as_local(&policy).to_string())?;
+            Ok(Running { _agent: agent, _hub: None })
+        }
+        Link::Joined => {
+            let hub = Hub::start()?;
+            let agent = hub.join(cluster, flags)?;
+            client::apply(&mut client::connect(&hub)?, &[policy])?;
+            Ok(Running { _agent: agent, _hub: Some(hub) })
+        }
+    }
 }
 
 /// Returns the successful deletes. Reading the audit log takes a core, so it is read only when it is quiet.

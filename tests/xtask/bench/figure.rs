@@ -43,6 +43,17 @@ pub struct Figure {
 struct Baseline {
     name: String,
     value: f64,
+    /// The figure divided by the baseline, in each round.
+    ratios: Vec<f64>,
+}
+
+impl Baseline {
+    fn text(&self) -> String {
+        let Self { name, value, ratios } = self;
+        let [least, middle, most] = [0.0, 0.5, 1.0].map(|share| percentile(ratios, share));
+        let range = if ratios.len() > 1 { format!(", from {least:.2} to {most:.2}") } else { String::new() };
+        format!("{name}: {} ({middle:.2}×{range})", number(*value))
+    }
 }
 
 struct Target {
@@ -55,6 +66,14 @@ impl Figure {
         Self { work: work.into(), value, unit, baseline: None, target: None }
     }
 
+    /// The median of several rounds, in each of which the baseline was measured too. The ratio is the median of the
+    /// rounds' own ratios.
+    pub fn paired(work: impl Into<String>, values: &[f64], unit: Unit, name: &str, baselines: &[f64]) -> Self {
+        let ratios = values.iter().zip(baselines).map(|(value, baseline)| value / baseline).collect();
+        let baseline = Baseline { name: name.into(), value: median(baselines), ratios };
+        Self { baseline: Some(baseline), ..Self::new(work, median(values), unit) }
+    }
+
     pub fn at_most(self, limit: f64) -> Self {
         let target = Target { text: format!("≤ {}", number(limit)), is_met: self.value <= limit };
         Self { target: Some(target), ..self }
@@ -62,26 +81,38 @@ impl Figure {
 
     /// Shows a baseline, and sets no target.
     pub fn beside(self, name: &str, baseline: f64) -> Self {
-        Self { baseline: Some(Baseline { name: name.into(), value: baseline }), ..self }
+        let ratios = vec![self.value / baseline];
+        Self { baseline: Some(Baseline { name: name.into(), value: baseline, ratios }), ..self }
     }
 
-    /// Shows a baseline, and sets a target of `factor` times that: at least for a rate, and at most for anything else.
+    /// Shows a baseline, and sets a target of `factor` times that.
     pub fn against(self, name: &str, baseline: f64, factor: f64) -> Self {
-        let ratio = self.value / baseline;
+        self.beside(name, baseline).with_factor(factor)
+    }
+
+    /// Sets a target of `factor` times the baseline: at least for a rate, and at most for anything else.
+    pub fn with_factor(self, factor: f64) -> Self {
+        let ratio = self.baseline.as_ref().map_or(f64::NAN, |baseline| median(&baseline.ratios));
         let target = match self.unit {
             Unit::PerSecond => Target { text: format!("≥ {factor}×"), is_met: ratio >= factor },
             _ => Target { text: format!("≤ {factor}×"), is_met: ratio <= factor },
         };
-        Self { target: Some(target), ..self.beside(name, baseline) }
+        Self { target: Some(target), ..self }
+    }
+
+    /// Adds a condition to the target, such as that the work was done.
+    pub fn provided(mut self, condition: &str, holds: bool) -> Self {
+        if let Some(target) = &mut self.target {
+            target.text += &format!(", and {condition}");
+            target.is_met &= holds;
+        }
+        self
     }
 
     /// `at_a_tenth` is the same figure from a run with a tenth of the work.
     pub fn row(&self, at_a_tenth: Option<&Self>) -> String {
         let measured = format!("{} {}", number(self.value), self.unit.symbol());
-        let baseline = match &self.baseline {
-            Some(Baseline { name, value }) => format!("{name}: {} ({:.2}×)", number(*value), self.value / value),
-            None => String::new(),
-        };
+        let baseline = self.baseline.as_ref().map(Baseline::text).unwrap_or_default();
         let target = match &self.target {
             Some(Target { text, is_met: true }) => format!("{text}: met"),
             Some(Target { text, is_met: false }) => format!("{text}: **missed**"),

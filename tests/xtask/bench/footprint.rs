@@ -14,14 +14,12 @@ use shipshape_proto::v1::Policy;
 use super::{
     figure::{Figure, Unit},
     gauge,
-    objects::{self, PODS_ON_A_NODE},
+    objects::{self, DEPLOYMENTS, NODES, PODS_ON_A_NODE},
     rest::{Request, Rest},
     size::Size,
     wait::{RUNTIME, pause, poll_until},
 };
 
-const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
-const NODES: &str = "/api/v1/nodes";
 const CHANGES_A_SECOND: u32 = 200;
 const REPLICAS: usize = 5;
 const SECOND: Duration = Duration::from_secs(1);
@@ -66,8 +64,8 @@ pub fn objects(size: &Size) -> Result<Vec<Figure>> {
     let change_work = format!("One object's change, under {many} policies");
     let baseline = format!("under {few}");
     Ok(vec![
-        Figure::new("Agent's memory, idle", idle_memory, Unit::Megabytes).at_most(30.0),
-        Figure::new(peak_work, peak_memory, Unit::Megabytes).at_most(80.0),
+        Figure::new("Agent's memory, idle", idle_memory, Unit::Megabytes).at_most(24.2),
+        Figure::new(peak_work, peak_memory, Unit::Megabytes).at_most(77.8),
         Figure::new(change_work, cost_with_many, Unit::Microseconds).against(&baseline, cost_with_few, 2.0),
         Figure::new("The same, when each change is another policy's", spread_cost_with_many, Unit::Microseconds)
             .beside(&baseline, spread_cost_with_few),
@@ -85,7 +83,7 @@ fn start_enrolled_agent(cluster: &Cluster, hub: &Hub) -> Result<Agent> {
     Agent::start(cluster, &format!("{} {}", hub.agent_flags(), webhook_flag()?))
 }
 
-fn webhook_flag() -> Result<String> {
+pub fn webhook_flag() -> Result<String> {
     Ok(format!("--webhook-listen 127.0.0.1:{}", free_port()?))
 }
 
@@ -173,7 +171,7 @@ pub fn pods(size: &Size) -> Result<Vec<Figure>> {
     let memory_work = format!("Agent's peak memory, {count} pods with usage collection");
     let calls_work = "API requests of leader and standby when settled, but for watches and leases";
     Ok(vec![
-        Figure::new(memory_work, gauge::peak_megabytes(leader.process().id())?, Unit::Megabytes).at_most(80.0),
+        Figure::new(memory_work, gauge::peak_megabytes(leader.process().id())?, Unit::Megabytes).at_most(74.2),
         Figure::new(calls_work, calls.len() as f64, Unit::Count).at_most(0.0),
     ])
 }
@@ -188,7 +186,7 @@ fn record_usage(prometheus: &Prometheus, pod: &str) -> Result<()> {
     prometheus.write("container_memory_working_set_bytes", &labels, times.map(|at| (at, 2e8)))
 }
 
-fn created_recommendations(cluster: &Cluster) -> Result<usize> {
+pub fn created_recommendations(cluster: &Cluster) -> Result<usize> {
     let calls = cluster.calls()?;
     Ok(calls
         .iter()

@@ -25,8 +25,10 @@ fn status_megabytes(pid: u32, field: &str) -> Result<f64> {
 /// The fields of /proc/PID/stat that are needed here.
 struct Stat {
     parent: u32,
-    /// The sum of utime, stime, cutime and cstime. The last two are those of children that have ended.
-    cpu_ticks: u64,
+    /// The sum of utime and stime.
+    own_ticks: u64,
+    /// The sum of cutime and cstime, which are those of children that have ended.
+    child_ticks: u64,
 }
 
 impl Stat {
@@ -34,11 +36,12 @@ impl Stat {
         // The command's name may have spaces, so fields are counted from its closing bracket.
         let (_, after_name) = text.rsplit_once(") ")?;
         let fields: Vec<&str> = after_name.split(' ').collect();
-        let mut cpu_ticks = 0;
-        for field in fields.get(11..15)? {
-            cpu_ticks += field.parse::<u64>().ok()?;
-        }
-        Some(Self { parent: fields[1].parse().ok()?, cpu_ticks })
+        let ticks = |index: usize| fields.get(index)?.parse::<u64>().ok();
+        Some(Self {
+            parent: fields.get(1)?.parse().ok()?,
+            own_ticks: ticks(11)? + ticks(12)?,
+            child_ticks: ticks(13)? + ticks(14)?,
+        })
     }
 }
 
@@ -49,10 +52,16 @@ pub fn cpu_seconds(pid: u32) -> Result<f64> {
         let Ok(text) = fs::read_to_string(entry.path().join("stat")) else { continue };
         let Some(stat) = Stat::parse(&text) else { continue };
         if entry.file_name() == *pid.to_string() || stat.parent == pid {
-            ticks += stat.cpu_ticks;
+            ticks += stat.own_ticks + stat.child_ticks;
         }
     }
     Ok(ticks as f64 / TICKS_IN_A_SECOND)
+}
+
+/// Returns the processor time of this program alone, which runs the simulated agents.
+pub fn own_cpu_seconds() -> Result<f64> {
+    let stat = Stat::parse(&fs::read_to_string("/proc/self/stat")?).context("/proc/self/stat cannot be read")?;
+    Ok(stat.own_ticks as f64 / TICKS_IN_A_SECOND)
 }
 
 pub fn milliseconds_since(start: Instant) -> f64 {

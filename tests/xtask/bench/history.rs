@@ -9,10 +9,11 @@ use shipshape_proto::v1::{ListDeletionsRequest, Query};
 
 use super::{
     client::{self, Client},
+    console::Console,
     figure::{Figure, Unit, median},
     gauge::milliseconds_since,
     size::Size,
-    wait::RUNTIME,
+    wait::{RUNTIME, progress},
 };
 
 /// A statement's plan may change at its sixth use on a connection, so each page is fetched well over six times.
@@ -29,6 +30,7 @@ pub fn pages(size: &Size) -> Result<Vec<Figure>> {
     let records = size.count(10_000_000);
     let database = Database::start()?;
     let hub = database.hub("")?;
+    progress(format!("loading {records} records"));
     database.sql(&format!(include_str!("history.sql"), records = records))?;
     let mut client = client::connect(&hub)?;
     let repetitions = if size.is_trial() { TRIAL_REPETITIONS } else { REPETITIONS };
@@ -37,6 +39,11 @@ pub fn pages(size: &Size) -> Result<Vec<Figure>> {
         let work = format!("A page of {records} deletion records, by {}", filter.description);
         let milliseconds = median_page_milliseconds(&mut client, &filter, repetitions)?;
         figures.push(Figure::new(work, milliseconds, Unit::Milliseconds).at_most(100.0));
+    }
+    let console = Console::sign_in(&hub)?;
+    let search = format!("/deletions?search=report-{}", (4_271_938 % records).max(1));
+    for address in ["/deletions", &search] {
+        figures.push(console.time(size, address, &format!("{records} deletion records"))?);
     }
     Ok(figures)
 }

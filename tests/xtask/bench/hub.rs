@@ -1,41 +1,44 @@
-//! The hub under a fleet: usage, a change of policy, a restart, and a second replica.
+//! What a fleet in a steady state costs the hub, and how two replicas share it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use nix::sys::signal::Signal;
-use shipshape_core::usage::SLOT_SECONDS;
 
 use super::{
-    client,
     figure::{Figure, Unit, percentile},
-    fleet::{self, Fleet, POLICIES},
+    fleet::{Fleet, SIMULATED_NAMES},
     gauge,
     size::Size,
-    usage,
-    wait::{POLL_INTERVAL, pause, poll_until},
+    wait::{pause, progress},
 };
 
+pub const MOST_MEGABYTES: f64 = 1500.0;
+const MOST_CORES: f64 = 1.5;
 const COMPACTED_SAMPLES: &str = "shipshape_hub_compacted_samples_total";
 
-pub fn many_clusters(size: &Size) -> Result<Vec<Figure>> {
-    let mut fleet = Fleet::warm(1, size.count(2000), 50)?;
-    let mut figures = steady_load(size, &mut fleet)?;
-    figures.push(propagation(size, &fleet)?);
-    figures.extend(restart(size, &mut fleet)?);
+pub fn many_clusters(size: &Size, fleet: &mut Fleet) -> Result<Vec<Figure>> {
+    let mut figures = steady_state(size, fleet)?;
+    figures.push(peak_memory(fleet)?.at_most(MOST_MEGABYTES));
     Ok(figures)
 }
 
-pub fn large_clusters(size: &Size) -> Result<Vec<Figure>> {
-    steady_load(size, &mut Fleet::warm(1, 10, size.count(10_000))?)
+pub fn large_clusters(size: &Size, fleet: &mut Fleet) -> Result<Vec<Figure>> {
+    let mut figures = steady_state(size, fleet)?;
+    figures.push(peak_memory(fleet)?);
+    Ok(figures)
+}
+
+/// The peak is that of the hub's whole life, with the fleet's first connections and every measurement so far.
+fn peak_memory(fleet: &mut Fleet) -> Result<Figure> {
+    let megabytes = gauge::peak_megabytes(fleet.hub_pid())?;
+    Ok(Figure::new(format!("Hub's peak memory, {}", fleet.shape()), megabytes, Unit::Megabytes))
 }
 
 pub fn replicas(size: &Size) -> Result<Vec<Figure>> {
-    let fleet = Fleet::warm(2, size.count(2000), 50)?;
+    let fleet = Fleet::warm(size, 2, size.count(2000), if size.is_trial() { 10 } else { 50 })?;
     let before = metric_of_each_replica(&fleet, COMPACTED_SAMPLES)?;
-    fleet.sample(size.seconds(60), 0, |_| Ok(()))?;
-    fleet.await_compacted()?;
+    await_slot(&fleet, first_slot_end(&fleet)?)?;
     let after = metric_of_each_replica(&fleet, COMPACTED_SAMPLES)?;
     let compacted: Vec<f64> = after.iter().zip(before).map(|(after, before)| after - before).collect();
     let streams = metric_of_each_replica(&fleet, "shipshape_hub_connected_clusters")?;
@@ -51,93 +54,128 @@ fn busiest_share(what: &str, amounts: &[f64]) -> Figure {
     Figure::new(format!("The busier of two replicas' share of the {what}"), percent, Unit::Percent).at_most(60.0)
 }
 
-/// All the work that the samples cause is counted, even that which is done after the last one.
-fn steady_load(size: &Size, fleet: &mut Fleet) -> Result<Vec<Figure>> {
-    let duration = size.seconds(120);
-    let hub_pid = fleet.hubs[0].process().id();
-    let database_pid = fleet.database.postmaster()? as u32;
-    let hub_cpu_before = gauge::cpu_seconds(hub_pid)?;
-    let database_cpu_before = gauge::cpu_seconds(database_pid)?;
-
-    // A recommender does most when a five-minute slot opens. This lag makes one open 30 seconds into the run.
-    let started = Timestamp::now().as_second();
-    let lag = (started + 30).rem_euclid(SLOT_SECONDS);
-    fleet.sample(duration, lag, |_| Ok(()))?;
-    let last_sample_at = Instant::now();
-    fleet.await_compacted()?;
-    let seconds_behind = last_sample_at.elapsed().as_secs_f64();
-    let hub_cores = (gauge::cpu_seconds(hub_pid)? - hub_cpu_before) / duration.as_secs_f64();
-    let database_cores = (gauge::cpu_seconds(database_pid)? - database_cpu_before) / duration.as_secs_f64();
-
-    let clusters = fleet.agents.len();
-    let containers = fleet.agents[0].containers;
-    let advised = fleet.count_rows(&format!(
-        "series JOIN recommendations ON series_id = id WHERE is_confident AND last_sample >= {started} - {lag}"
-    ))?;
-    ensure!(advised == clusters * containers, "only {advised} containers have new samples and confident advice");
-
-    let shape = format!("{clusters} clusters of {containers} containers");
-    let peak_memory = gauge::peak_megabytes(hub_pid)?;
-    Ok(vec![
-        Figure::new(format!("Hub and PostgreSQL, {shape}"), hub_cores + database_cores, Unit::Cores).at_most(1.0),
-        Figure::new("Of that, PostgreSQL", database_cores, Unit::Cores),
-        Figure::new(format!("From the last sample to all being compacted, {shape}"), seconds_behind, Unit::Seconds)
-            .at_most(usage::INTERVAL_SECONDS as f64),
-        Figure::new(format!("Hub's peak memory, {shape}"), peak_memory, Unit::Megabytes).at_most(1000.0),
-    ])
+/// Processor time, in seconds.
+struct CpuTimes {
+    hub: f64,
+    database: f64,
+    simulated_agents: f64,
 }
 
-/// Times a change of one policy, from the start of the call to each agent's commit.
-fn propagation(size: &Size, fleet: &Fleet) -> Result<Figure> {
-    let mut client = client::connect(&fleet.hubs[0])?;
-    let mut delays_ms = vec![];
-    for revision in 1..=size.rounds(5) {
-        let started = Instant::now();
-        client::apply(&mut client, &[fleet::policy(0, revision)])?;
-        poll_until("all have it", POLL_INTERVAL, || {
-            Ok(fleet.all_agents(|state| state.policies_changed_at > Some(started)))
-        })?;
-        for agent in &fleet.agents {
-            if let Some(changed_at) = agent.state.lock().policies_changed_at {
-                delays_ms.push((changed_at - started).as_secs_f64() * 1e3);
-            }
-        }
-        fleet.await_settled(0..fleet.agents.len(), None)?;
-        pause(size.seconds(3))?;
+impl CpuTimes {
+    fn now(fleet: &mut Fleet) -> Result<Self> {
+        Ok(Self {
+            hub: gauge::cpu_seconds(fleet.hub_pid())?,
+            database: gauge::cpu_seconds(fleet.database.postmaster()? as u32)?,
+            simulated_agents: gauge::own_cpu_seconds()?,
+        })
     }
-    let work = format!("One changed policy reaching {} clusters at p99, with {POLICIES} in place", fleet.agents.len());
-    Ok(Figure::new(work, percentile(&delays_ms, 0.99), Unit::Milliseconds).at_most(1000.0))
 }
 
-fn restart(size: &Size, fleet: &mut Fleet) -> Result<Vec<Figure>> {
-    let revisions_before = revisions_received(fleet);
-    let after_restart = seconds_to_recover(fleet)?;
-    // After an upgrade, all stored advice is another build's.
-    fleet.database.sql("UPDATE workloads SET advised_by = NULL; VACUUM ANALYZE workloads")?;
-    // The streams must last long enough for the agents' back-off to start afresh.
-    pause(size.seconds(25))?;
-    let after_upgrade = seconds_to_recover(fleet)?;
+/// The measurement begins when the hub has compacted one slot, and lasts for the length of whole slots. It goes on
+/// until the last of those is compacted, so the work is counted even if it is done late.
+fn steady_state(size: &Size, fleet: &mut Fleet) -> Result<Vec<Figure>> {
+    let slots = size.rounds(2);
+    let slot = fleet.load()?.slot;
+    let mut slot_end = first_slot_end(fleet)?.max(last_slot_end(Timestamp::now().as_second(), slot));
+    progress("waiting for the hub to compact a slot that is not measured");
+    await_slot(fleet, slot_end)?;
 
-    let restart_work = format!("{} clusters reconnecting after a hub restart", fleet.agents.len());
-    let sent_again = revisions_received(fleet) - revisions_before;
-    let peak_memory = gauge::peak_megabytes(fleet.hubs[0].process().id())?;
+    let started = Instant::now();
+    let before = CpuTimes::now(fleet)?;
+    let audited_before = fleet.count_rows("audit")?;
+    let mut compactions = vec![];
+    for number in 1..=slots {
+        fleet.change_policy(number)?;
+        slot_end += slot.as_secs() as i64;
+        let compaction = await_slot(fleet, slot_end)?;
+        let used = CpuTimes::now(fleet)?;
+        progress(format!(
+            "slot {number} of {slots}: compacted after {:.0} s; in {:.0} s the hub has used {:.0} s, and PostgreSQL {:.0} s",
+            compaction.seconds,
+            started.elapsed().as_secs_f64(),
+            used.hub - before.hub,
+            used.database - before.database,
+        ));
+        compactions.push(compaction);
+    }
+    let window = slot * slots as u32;
+    pause(window.saturating_sub(started.elapsed()))?;
+    let after = CpuTimes::now(fleet)?;
+
+    // A trial's slots are too short for any hub to keep up with.
+    let keeps_up = compactions.iter().all(|compaction| compaction.is_in_time);
+    if keeps_up || size.is_trial() {
+        fleet.await_compacted(Duration::from_secs(1))?;
+        check_work(fleet, slot_end)?;
+    }
+    ensure!(fleet.count_rows("audit")? >= audited_before + slots, "the changes of policy are not in the audit");
+
+    let cores = |seconds: f64| seconds / window.as_secs_f64();
+    let hub_cores = cores(after.hub - before.hub);
+    let database_cores = cores(after.database - before.database);
+    let slowest = compactions.iter().map(|compaction| compaction.seconds).fold(0.0, f64::max);
+    let shape = fleet.shape();
     Ok(vec![
-        Figure::new(restart_work, after_restart, Unit::Seconds).at_most(30.0),
-        Figure::new("The same after an upgrade, when all advice is made anew", after_upgrade, Unit::Seconds),
-        Figure::new("Policies sent again", sent_again as f64, Unit::Count).at_most(0.0),
-        Figure::new("Hub's peak memory meanwhile", peak_memory, Unit::Megabytes).at_most(1000.0),
+        Figure::new(format!("Hub and PostgreSQL, {shape}"), hub_cores + database_cores, Unit::Cores)
+            .at_most(MOST_CORES)
+            .provided("keeping up", keeps_up),
+        Figure::new("Of that, PostgreSQL", database_cores, Unit::Cores),
+        Figure::new(
+            "The simulated agents beside them",
+            cores(after.simulated_agents - before.simulated_agents),
+            Unit::Cores,
+        ),
+        Figure::new("From a slot's end until all of it is compacted", slowest, Unit::Seconds)
+            .at_most(slot.as_secs_f64()),
+        Figure::new("The database on disk", fleet.database_megabytes()?, Unit::Megabytes),
+        Figure::new("Hub's memory at the end", gauge::resident_megabytes(fleet.hub_pid())?, Unit::Megabytes),
     ])
 }
 
-fn revisions_received(fleet: &Fleet) -> usize {
-    fleet.agents.iter().map(|agent| agent.state.lock().revisions_received).sum()
+/// In Unix seconds.
+fn last_slot_end(at: i64, slot: Duration) -> i64 {
+    at - at.rem_euclid(slot.as_secs() as i64)
 }
 
-/// Kills the hub, and times it from its next start until the whole fleet has settled.
-fn seconds_to_recover(fleet: &mut Fleet) -> Result<f64> {
-    fleet.hubs[0].process().stop(Signal::SIGKILL)?;
-    let started = Instant::now();
-    fleet.hubs[0].start_again()?;
-    fleet.await_settled(0..fleet.agents.len(), Some(started))?;
-    Ok(started.elapsed().as_secs_f64())
+/// The end of the first slot of which every agent has a sample.
+fn first_slot_end(fleet: &Fleet) -> Result<i64> {
+    let load = fleet.load()?;
+    Ok(last_slot_end(load.started_at + (load.interval + load.slot).as_secs() as i64, load.slot))
+}
+
+struct Compaction {
+    /// From the slot's end.
+    seconds: f64,
+    /// It was done before the next slot ended.
+    is_in_time: bool,
+}
+
+/// Waits until the slot that ends at this Unix time is compacted, or else until the next one ends.
+fn await_slot(fleet: &Fleet, slot_end: i64) -> Result<Compaction> {
+    let load = fleet.load()?;
+    let seconds_since_end = || Timestamp::now().as_millisecond() as f64 / 1e3 - slot_end as f64;
+    // Each agent sends its summaries in its first turn of the next slot.
+    let until_all_are_sent = 1.05 * load.interval.as_secs_f64() - seconds_since_end();
+    pause(Duration::from_secs_f64(until_all_are_sent.max(0.0)))?;
+    let is_in_time = fleet.await_compacted_or(load.interval / 10, || seconds_since_end() > load.slot.as_secs_f64())?;
+    Ok(Compaction { seconds: seconds_since_end(), is_in_time })
+}
+
+/// Fails unless the hub has done all that it is measured with.
+fn check_work(fleet: &Fleet, slot_end: i64) -> Result<()> {
+    let advised = fleet.count_rows(&format!(
+        "series AS s JOIN recommendations ON series_id = s.id JOIN clusters AS c ON c.id = s.cluster_id
+         WHERE is_confident AND last_sample >= {slot_end} - 60 AND c.name {SIMULATED_NAMES}"
+    ))?;
+    let containers = fleet.agents.len() * fleet.agents[0].containers;
+    ensure!(advised == containers, "{advised} of {containers} containers have new samples and confident advice");
+    for (feature, rows) in [
+        ("findings of surveys", "findings WHERE series_id IS NULL"),
+        ("findings of sizes", "findings WHERE series_id IS NOT NULL"),
+        ("savings", "saving_rates"),
+        ("overrides", "assignments WHERE variant_id IS NOT NULL"),
+    ] {
+        ensure!(fleet.count_rows(&format!("(SELECT FROM {rows} LIMIT 1) AS found"))? == 1, "the hub has no {feature}");
+    }
+    Ok(())
 }

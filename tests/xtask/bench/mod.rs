@@ -2,16 +2,22 @@
 
 mod churn;
 mod client;
+mod console;
 mod deleting;
+mod delivery;
 mod figure;
 mod fleet;
 mod footprint;
 mod gauge;
 mod history;
 mod hub;
+mod load;
 mod mirror;
+mod nodes;
 mod objects;
+mod raise;
 mod rest;
+mod restore;
 mod scan;
 mod simulated;
 mod size;
@@ -19,35 +25,91 @@ mod storage;
 mod usage;
 mod wait;
 
-use std::{fs, path::PathBuf};
+use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, builder::PossibleValuesParser};
 use figure::Figure;
+use fleet::Fleet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use size::Size;
+use wait::progress;
 
 struct Benchmark {
     name: &'static str,
-    measure: fn(&Size) -> Result<Vec<Figure>>,
+    measure: Measure,
     /// It is also run at a tenth of its size, to show how its figures grow.
     shows_growth: bool,
 }
 
-const BENCHMARKS: [Benchmark; 13] = [
-    Benchmark { name: "backlog", measure: deleting::config_maps, shows_growth: true },
-    Benchmark { name: "jobs", measure: deleting::jobs, shows_growth: true },
-    Benchmark { name: "lateness", measure: deleting::lateness, shows_growth: true },
-    Benchmark { name: "objects", measure: footprint::objects, shows_growth: true },
-    Benchmark { name: "pods", measure: footprint::pods, shows_growth: true },
-    Benchmark { name: "scan", measure: scan::large_cluster, shows_growth: true },
-    Benchmark { name: "mirror", measure: mirror::latency, shows_growth: false },
-    Benchmark { name: "fleet", measure: hub::many_clusters, shows_growth: true },
-    Benchmark { name: "large", measure: hub::large_clusters, shows_growth: true },
-    Benchmark { name: "replicas", measure: hub::replicas, shows_growth: false },
-    Benchmark { name: "backfill", measure: storage::backfill, shows_growth: true },
-    Benchmark { name: "history", measure: history::pages, shows_growth: true },
-    Benchmark { name: "churn", measure: churn::soak, shows_growth: false },
+#[derive(Clone, Copy)]
+enum Measure {
+    /// It starts what it needs.
+    Alone(fn(&Size) -> Result<Vec<Figure>>),
+    /// It shares a fleet, which is under its steady load, with its neighbours in `BENCHMARKS` that have the same shape.
+    InFleet(Shape, fn(&Size, &mut Fleet) -> Result<Vec<Figure>>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shape {
+    ManyClusters,
+    LargeClusters,
+}
+
+impl Shape {
+    fn start(self, size: &Size) -> Result<Fleet> {
+        match self {
+            Self::ManyClusters => Fleet::warm(size, 1, size.count(10_000), if size.is_trial() { 10 } else { 100 }),
+            Self::LargeClusters => Fleet::warm(size, 1, if size.is_trial() { 2 } else { 100 }, size.count(20_000)),
+        }
+    }
+}
+
+impl Benchmark {
+    const fn alone(name: &'static str, measure: fn(&Size) -> Result<Vec<Figure>>) -> Self {
+        Self { name, measure: Measure::Alone(measure), shows_growth: true }
+    }
+
+    const fn in_fleet(name: &'static str, shape: Shape, measure: fn(&Size, &mut Fleet) -> Result<Vec<Figure>>) -> Self {
+        Self { name, measure: Measure::InFleet(shape, measure), shows_growth: true }
+    }
+
+    const fn at_one_size(self) -> Self {
+        Self { shows_growth: false, ..self }
+    }
+
+    fn shape(&self) -> Option<Shape> {
+        match self.measure {
+            Measure::Alone(_) => None,
+            Measure::InFleet(shape, _) => Some(shape),
+        }
+    }
+}
+
+/// A fleet is in a steady state only after its first five minutes, so other measurements use that time.
+const BENCHMARKS: [Benchmark; 22] = [
+    Benchmark::alone("backlog", deleting::config_maps),
+    Benchmark::alone("jobs", deleting::jobs),
+    Benchmark::alone("lateness", deleting::lateness),
+    Benchmark::alone("restore", restore::namespace),
+    Benchmark::alone("objects", footprint::objects),
+    Benchmark::alone("pods", footprint::pods),
+    Benchmark::alone("scan", scan::large_cluster),
+    Benchmark::alone("mirror", mirror::latency).at_one_size(),
+    Benchmark::in_fleet("delivery", Shape::ManyClusters, delivery::policy_and_halt),
+    Benchmark::in_fleet("console", Shape::ManyClusters, console::pages),
+    Benchmark::in_fleet("raise", Shape::ManyClusters, raise::latency),
+    Benchmark::in_fleet("fleet", Shape::ManyClusters, hub::many_clusters),
+    Benchmark::in_fleet("restart", Shape::ManyClusters, delivery::restart),
+    Benchmark::in_fleet("churn", Shape::ManyClusters, churn::soak).at_one_size(),
+    Benchmark::in_fleet("upgrade", Shape::ManyClusters, delivery::upgrade),
+    Benchmark::in_fleet("large-console", Shape::LargeClusters, console::pages),
+    Benchmark::in_fleet("large", Shape::LargeClusters, hub::large_clusters),
+    Benchmark::alone("replicas", hub::replicas).at_one_size(),
+    Benchmark::alone("backfill", storage::backfill),
+    Benchmark::alone("disk", storage::with_replicas),
+    Benchmark::alone("history", history::pages),
+    Benchmark::alone("nodes", nodes::many_pods),
 ];
 
 #[derive(Args)]
@@ -58,9 +120,21 @@ pub struct Flags {
     /// Multiplies every size, and every length of time. Below 1, the tenth is not run
     #[arg(long, default_value_t = 1.0)]
     scale: f64,
-    /// For tuning: the whole size, but one round, a quarter of each length of time, and no run at a tenth
+    /// For tuning: the whole size, but a quarter of the rounds and of each length of time, and no run at a tenth
     #[arg(long)]
     quick: bool,
+    /// Leave out the run at a tenth
+    #[arg(long)]
+    no_tenth: bool,
+    /// Make only the run at a tenth
+    #[arg(long, conflicts_with = "no_tenth")]
+    only_tenth: bool,
+    /// For profiling: after a fleet's benchmarks, keep it under its load until Ctrl-C
+    #[arg(long)]
+    stay: bool,
+    /// A setting for a fleet's PostgreSQL, such as shared_buffers=2GB [default: PostgreSQL's own]
+    #[arg(long, value_name = "NAME=VALUE")]
+    postgres: Vec<String>,
     /// Usage to backfill, as CSV in the form that `shipshape backtest` reads [default: generated usage]
     #[arg(long, value_name = "FILE")]
     trace: Vec<PathBuf>,
@@ -74,15 +148,90 @@ impl Flags {
         self.benchmarks.is_empty() || self.benchmarks.iter().any(|name| name == benchmark.name)
     }
 
-    /// Runs `benchmark` with this `share` of the work.
-    fn measure(&self, benchmark: &Benchmark, share: f64) -> Result<Vec<Figure>> {
+    fn size(&self, is_tenth: bool) -> Size {
         let max_time_scale = if self.quick { 0.25 } else { 1.0 };
-        let size = Size {
-            work_scale: self.scale * share,
+        Size {
+            work_scale: if is_tenth { self.scale / 10.0 } else { self.scale },
             time_scale: self.scale.min(max_time_scale),
+            is_tenth,
             traces: self.trace.clone(),
-        };
-        (benchmark.measure)(&size).with_context(|| format!("the benchmark {} has failed", benchmark.name))
+            postgres_settings: self.postgres.clone(),
+        }
+    }
+
+    fn runs_a_tenth_first(&self) -> bool {
+        !self.no_tenth && !self.only_tenth && !self.quick && self.scale >= 1.0
+    }
+}
+
+/// Runs benchmarks. One that fails does not stop the others, which may have taken long to set up.
+struct Runner<'a> {
+    flags: &'a Flags,
+    at_a_tenth: BTreeMap<&'static str, Vec<Figure>>,
+    failures: Vec<String>,
+}
+
+impl Runner<'_> {
+    /// `group` is one benchmark, or several that share a fleet.
+    fn run_group(&mut self, group: &[&Benchmark]) {
+        if self.flags.runs_a_tenth_first() {
+            let growing: Vec<_> = group.iter().copied().filter(|benchmark| benchmark.shows_growth).collect();
+            self.run_at(&growing, &self.flags.size(true), Self::keep_tenth);
+        }
+        let fleet = self.run_at(group, &self.flags.size(self.flags.only_tenth), Self::print);
+        if self.flags.stay && fleet.is_some() {
+            progress("the fleet stays until Ctrl-C");
+            while wait::pause(Duration::from_secs(60)).is_ok() {}
+        }
+    }
+
+    /// Returns the fleet, if the group has one.
+    fn run_at(
+        &mut self,
+        group: &[&Benchmark],
+        size: &Size,
+        report: fn(&mut Self, &Benchmark, Vec<Figure>),
+    ) -> Option<Fleet> {
+        let mut fleet = None;
+        for benchmark in group.iter().take_while(|_| !shipshape_lab::is_interrupted()) {
+            let title = format!("{}{}", benchmark.name, if size.is_tenth { ", at a tenth" } else { "" });
+            progress(format!("--- {title}"));
+            let result = match benchmark.measure {
+                Measure::Alone(measure) => measure(size),
+                Measure::InFleet(shape, measure) => match fleet.take().map_or_else(|| shape.start(size), Ok) {
+                    Ok(started) => measure(size, fleet.insert(started)),
+                    Err(error) => {
+                        self.fail(&format!("the fleet for {title}"), &error);
+                        return None;
+                    }
+                },
+            };
+            match result {
+                Ok(figures) => report(self, benchmark, figures),
+                Err(error) => self.fail(&title, &error),
+            }
+        }
+        fleet
+    }
+
+    fn keep_tenth(&mut self, benchmark: &Benchmark, figures: Vec<Figure>) {
+        for figure in &figures {
+            progress(figure.row(None));
+        }
+        self.at_a_tenth.insert(benchmark.name, figures);
+    }
+
+    fn print(&mut self, benchmark: &Benchmark, figures: Vec<Figure>) {
+        let at_a_tenth = self.at_a_tenth.remove(benchmark.name).unwrap_or_default();
+        for (index, figure) in figures.iter().enumerate() {
+            println!("{}", figure.row(at_a_tenth.get(index)));
+        }
+    }
+
+    fn fail(&mut self, what: &str, error: &anyhow::Error) {
+        let failure = format!("{what} has failed: {error:#}");
+        progress(&failure);
+        self.failures.push(failure);
     }
 }
 
@@ -97,14 +246,16 @@ pub fn run(flags: &Flags) -> Result<()> {
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
 
-    println!("On {}, at scale {}:\n\n{}", describe_machine()?, flags.scale, figure::HEADER);
-    for benchmark in BENCHMARKS.iter().filter(|benchmark| flags.selects(benchmark)) {
-        let shows_growth = benchmark.shows_growth && !flags.quick && flags.scale >= 1.0;
-        let at_a_tenth = if shows_growth { flags.measure(benchmark, 0.1)? } else { vec![] };
-        for (index, figure) in flags.measure(benchmark, 1.0)?.iter().enumerate() {
-            println!("{}", figure.row(at_a_tenth.get(index)));
-        }
+    let settings: String = flags.postgres.iter().map(|setting| format!(", with {setting}")).collect();
+    let scale = flags.size(flags.only_tenth).work_scale;
+    println!("On {}, at scale {scale}{settings}:\n\n{}", describe_machine()?, figure::HEADER);
+    let selected: Vec<&Benchmark> = BENCHMARKS.iter().filter(|benchmark| flags.selects(benchmark)).collect();
+    let mut runner = Runner { flags, at_a_tenth: BTreeMap::new(), failures: vec![] };
+    for group in selected.chunk_by(|one, next| one.shape().is_some() && one.shape() == next.shape()) {
+        runner.run_group(group);
     }
+    ensure!(runner.failures.is_empty(), "{}", runner.failures.join("\n"));
+    ensure!(!shipshape_lab::is_interrupted(), "interrupted");
     Ok(())
 }
 

@@ -1,9 +1,12 @@
 //! The policies and Kubernetes objects that the benchmarks create.
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::rest::CONCURRENT_CALLS;
 
+pub const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
+pub const NODES: &str = "/api/v1/nodes";
 pub const PODS_ON_A_NODE: usize = 100;
 const POD_TEMPLATE_HASH: &str = "7d9c6b5f4d";
 
@@ -13,6 +16,7 @@ pub struct TargetKind {
 }
 
 pub const CONFIG_MAP: TargetKind = TargetKind { api_version: "v1", kind: "ConfigMap" };
+pub const NAMESPACE: TargetKind = TargetKind { api_version: "v1", kind: "Namespace" };
 pub const JOB: TargetKind = TargetKind { api_version: "batch/v1", kind: "Job" };
 
 /// A clean-up policy in `default`, whose own limits are too high to matter.
@@ -39,6 +43,17 @@ pub fn as_local(policy: &Value) -> Value {
 
 pub fn config_map_policy(name: &str, labels: Value, ttl_seconds: usize) -> Value {
     policy(name, CONFIG_MAP, labels, json!({"secondsAfterCreation": ttl_seconds}))
+}
+
+/// Resizes every workload of `default` in place, in one cluster.
+pub fn rightsizing_policy(cluster: &str) -> Value {
+    let annotations = json!({"shipshape.dev/clusters": format!("name={cluster}")});
+    json!({
+        "apiVersion": "shipshape.dev/v1alpha1",
+        "kind": "RightsizingPolicy",
+        "metadata": {"name": "right-size", "namespace": "default", "annotations": annotations},
+        "spec": {"targetWorkloads": {"namespace": "default"}, "mode": "InPlace"},
+    })
 }
 
 /// Like many real names, this is too long for the agent to hold without an allocation.
@@ -97,6 +112,22 @@ fn pod_spec(number: usize) -> Value {
         "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"memory": "1Gi"}},
     });
     json!({"containers": [container], "nodeName": node_name(number / PODS_ON_A_NODE), "terminationGracePeriodSeconds": 0})
+}
+
+/// What a kubelet writes of `pod` once it is ready, with the size that its spec has.
+pub fn running_status(pod: &Value, since: Timestamp) -> Value {
+    let since = format!("{since:.0}");
+    let container = &pod["spec"]["containers"][0];
+    let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"]
+        .map(|name| json!({"type": name, "status": "True", "lastTransitionTime": since}));
+    let container_status = json!({
+        "name": container["name"], "image": container["image"], "imageID": format!("example.org/app@sha256:{:064}", 1),
+        "containerID": format!("containerd://{:064}", 2), "ready": true, "started": true, "restartCount": 0,
+        "state": {"running": {"startedAt": since}}, "resources": container["resources"],
+    });
+    json!({"status": {
+        "phase": "Running", "startTime": since, "conditions": conditions, "containerStatuses": [container_status],
+    }})
 }
 
 pub fn node_status() -> Value {

@@ -8,8 +8,12 @@ pub const MAX_TRIAL_SCALE: f64 = 0.005;
 pub struct Size {
     pub work_scale: f64,
     pub time_scale: f64,
+    /// The run only shows how the figures grow.
+    pub is_tenth: bool,
     /// Usage to backfill in the place of generated usage.
     pub traces: Vec<PathBuf>,
+    /// Each is `NAME=VALUE`.
+    pub postgres_settings: Vec<String>,
 }
 
 impl Size {
@@ -28,9 +32,14 @@ impl Size {
         Duration::from_secs(scaled.max(2))
     }
 
-    /// Returns how often to repeat a measurement that is noisy.
+    /// Returns how often to repeat a measurement that is noisy. A run at a tenth has a fifth of the rounds.
     pub fn rounds(&self, full: usize) -> usize {
-        let scaled = (full as f64 * self.time_scale) as usize;
-        scaled.max(1)
+        let scaled = ((full as f64 * self.time_scale) as usize).max(1);
+        if self.is_tenth { scaled.div_ceil(5) } else { scaled }
+    }
+
+    /// For a length of time that the product decides, and that only a trial may shorten.
+    pub fn fixed_seconds(&self, full: u64, in_a_trial: u64) -> Duration {
+        Duration::from_secs(if self.is_trial() { in_a_trial } else { full })
     }
 }

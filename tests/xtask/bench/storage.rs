@@ -8,37 +8,36 @@ use shipshape_core::usage::{PodSample, SLOT_SECONDS};
 use shipshape_proto::v1::{GetUsageRequest, UsageRequest};
 
 use super::{
-    client,
     figure::{Figure, Unit, median},
     fleet::Fleet,
     gauge::milliseconds_since,
     objects,
     size::Size,
     usage::{self, FORTNIGHT_SECONDS},
-    wait::RUNTIME,
+    wait::{POLL_INTERVAL, RUNTIME, progress},
 };
 
 const READS: usize = 9;
+const MOST_KILOBYTES: f64 = 40.0;
+const USAGE_TABLES: &str = "usage_blocks,usage_details,usage_batches,series";
 
 pub fn backfill(size: &Size) -> Result<Vec<Figure>> {
     let until = Timestamp::now().as_second();
-    let histories = histories(size, until)?;
+    let histories = histories(size, until, 500)?;
     let samples = histories.iter().map(Vec::len).sum::<usize>() as f64;
     let uploads = usage::backfill(&histories, until);
-    let mut fleet = Fleet::enrol(1, 1, histories.len())?;
-    fleet.connect(0..1);
-    fleet.await_settled(0..1, None)?;
+    let fleet = one_cluster(size, histories.len())?;
 
     let copy_seconds = seconds_to_copy(&fleet, &uploads)?;
     fleet.database.sql("CHECKPOINT")?;
     let started = Instant::now();
     fleet.agents[0].upload(uploads);
-    fleet.await_compacted()?;
+    fleet.await_compacted(POLL_INTERVAL)?;
     let backfill_seconds = started.elapsed().as_secs_f64();
 
     let read_milliseconds = median_read_milliseconds(&fleet, histories[0].len())?;
-    let fortnights = samples / (FORTNIGHT_SECONDS / SLOT_SECONDS) as f64;
-    let block_kilobytes = kilobytes_on_disk(&fleet, "usage_blocks,usage_details,usage_batches,series")? / fortnights;
+    let fortnights = fortnights(&histories);
+    let block_kilobytes = kilobytes_on_disk(&fleet, USAGE_TABLES)? / fortnights;
     let plain_kilobytes = kilobytes_on_disk(&fleet, "plain")? / fortnights;
 
     let backfill_work = format!("Backfill of {samples} samples, through to blocks");
@@ -47,13 +46,48 @@ pub fn backfill(size: &Size) -> Result<Vec<Figure>> {
         Figure::new(backfill_work, samples / backfill_seconds, Unit::PerSecond).against("COPY", copy_rate, 1.0),
         Figure::new("A container's 14 days on disk", block_kilobytes, Unit::Kilobytes)
             .beside("plain rows", plain_kilobytes)
-            .at_most(32.0),
+            .at_most(MOST_KILOBYTES),
         Figure::new("Reading a container's 14 days", read_milliseconds, Unit::Milliseconds).at_most(100.0),
     ])
 }
 
-/// Returns each container's samples, from the traces if there are any, and otherwise generated.
-fn histories(size: &Size, until: i64) -> Result<Vec<Vec<PodSample>>> {
+/// The hub keeps each pod's own share of the last two days, so the disk grows with the number of replicas.
+pub fn with_replicas(size: &Size) -> Result<Vec<Figure>> {
+    let until = Timestamp::now().as_second();
+    let histories = histories(size, until, 300)?;
+    let fortnights = fortnights(&histories);
+    let fleet = one_cluster(size, histories.len())?;
+    let mut figures = vec![];
+    for replicas in [3, 10] {
+        progress(format!("backfilling {} containers of {replicas} replicas", histories.len()));
+        let replicated: Vec<_> = histories.iter().map(|history| usage::with_replicas(history, replicas)).collect();
+        fleet.agents[0].upload(usage::backfill(&replicated, until));
+        fleet.await_compacted(POLL_INTERVAL)?;
+        ensure!(fleet.count_rows("usage_details")? > 0, "the hub has kept no pod's share");
+        let kilobytes = kilobytes_on_disk(&fleet, USAGE_TABLES)? / fortnights;
+        let of_pods = kilobytes_on_disk(&fleet, "usage_details")? / fortnights;
+        let work = format!("A container's 14 days on disk, with {replicas} replicas");
+        figures.push(Figure::new(work, kilobytes, Unit::Kilobytes).at_most(MOST_KILOBYTES));
+        figures.push(Figure::new("Of that, each pod's share of the last two days", of_pods, Unit::Kilobytes));
+        fleet.database.sql("SET client_min_messages = warning; TRUNCATE series, usage_batches CASCADE")?;
+    }
+    Ok(figures)
+}
+
+fn one_cluster(size: &Size, containers: usize) -> Result<Fleet> {
+    let mut fleet = Fleet::enrol(size, 1, 1, containers)?;
+    fleet.connect(0..1);
+    fleet.await_settled(0..1, None)?;
+    Ok(fleet)
+}
+
+/// How many containers with 14 whole days the histories amount to.
+fn fortnights(histories: &[Vec<PodSample>]) -> f64 {
+    histories.iter().map(Vec::len).sum::<usize>() as f64 / (FORTNIGHT_SECONDS / SLOT_SECONDS) as f64
+}
+
+/// Returns each container's samples, from the traces if there are any. Otherwise so many are `generated`.
+fn histories(size: &Size, until: i64, generated: usize) -> Result<Vec<Vec<PodSample>>> {
     let mut histories = vec![];
     for trace in &size.traces {
         let mut series = usage::read_trace(trace, until)?;
@@ -61,7 +95,7 @@ fn histories(size: &Size, until: i64) -> Result<Vec<Vec<PodSample>>> {
         histories.extend(series);
     }
     if histories.is_empty() {
-        histories.extend((0..size.count(500)).map(|container| usage::fortnight(container, until)));
+        histories.extend((0..size.count(generated)).map(|container| usage::fortnight(container, until)));
     }
     Ok(histories)
 }
@@ -85,7 +119,7 @@ fn seconds_to_copy(fleet: &Fleet, uploads: &[UsageRequest]) -> Result<f64> {
 
 /// Reads the first container's usage, which must have nearly all of its `expected_samples`.
 fn median_read_milliseconds(fleet: &Fleet, expected_samples: usize) -> Result<f64> {
-    let mut client = client::connect(&fleet.hubs[0])?;
+    let mut client = fleet.client.clone();
     let request = GetUsageRequest {
         cluster: "cluster-0".into(),
         namespace: usage::namespace(0),

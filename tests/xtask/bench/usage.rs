@@ -20,13 +20,23 @@ const UPLOAD_BYTES: usize = 512 << 10;
 /// What a series adds to an upload besides its samples.
 const SERIES_OVERHEAD_BYTES: usize = 190;
 
+/// Each team has a namespace, and the containers are dealt out to them in turn.
+pub const TEAMS: usize = 10;
+/// That of the agent's reader of Prometheus. It tells the hub that no other upload adds to the same slots.
+const READER_VERSION: u32 = 2;
+
 pub fn namespace(container: usize) -> String {
-    format!("team-{}", container % 10)
+    format!("team-{}", container % TEAMS)
 }
 
 /// Each container is the only one of its workload, so the two have the same number.
 pub fn workload(container: usize) -> String {
     format!("Deployment/{}", objects::deployment_name(container))
+}
+
+/// The reverse of [`workload`].
+pub fn number_of(workload: &str) -> Option<usize> {
+    workload.rsplit('-').next()?.parse().ok()
 }
 
 /// Every workload has one pod. An id tells only one workload's pods apart, so they can all share it.
@@ -118,12 +128,33 @@ fn last_fortnight(mut samples: Vec<Sample>, until: i64) -> Vec<PodSample> {
     recent.map(|sample| PodSample::live(pod(), SLOT_SECONDS as u32, sample)).collect()
 }
 
-/// Packs samples into uploads. Each item of `containers` has the samples of one, and they are numbered from `first`.
-pub fn uploads(first: usize, containers: impl Iterator<Item = impl AsRef<[PodSample]>>) -> Vec<UsageRequest> {
+/// Gives each of a container's slots to several pods. Each pod's CPU is within 20% of the slot's, and its memory within 5%.
+pub fn with_replicas(history: &[PodSample], replicas: usize) -> Vec<PodSample> {
+    let pods: Vec<PodId> = (0..replicas).map(|replica| PodId::of(&format!("replica-{replica}"))).collect();
+    let mut noise = fastrand::Rng::with_seed(history.iter().map(|slot| u64::from(slot.cpu_millicores)).sum());
+    let mut samples = Vec::with_capacity(history.len() * replicas);
+    for slot in history {
+        for pod in &pods {
+            let cpu_factor = 0.8 + 0.4 * noise.f64();
+            let scaled = |millicores: u32| ((f64::from(millicores) * cpu_factor) as u32).max(1);
+            samples.push(PodSample {
+                pod: *pod,
+                cpu_millicores: scaled(slot.cpu_millicores),
+                peak_cpu_millicores: scaled(slot.peak_cpu_millicores),
+                memory_bytes: (slot.memory_bytes as f64 * (0.95 + 0.1 * noise.f64())) as u64,
+                ..*slot
+            });
+        }
+    }
+    samples
+}
+
+/// Packs samples into uploads. Each item of `containers` has the number of one, and its samples.
+pub fn uploads(containers: impl IntoIterator<Item = (usize, impl AsRef<[PodSample]>)>) -> Vec<UsageRequest> {
     let mut uploads = vec![];
     let mut upload = UsageRequest::default();
     let mut upload_bytes = 0;
-    for (container, samples) in (first..).zip(containers) {
+    for (container, samples) in containers {
         let samples = samples.as_ref();
         if samples.is_empty() {
             continue;
@@ -162,7 +193,8 @@ pub fn backfill(histories: &[Vec<PodSample>], until: i64) -> Vec<UsageRequest> {
     let mut requests = vec![];
     for start in (until - FORTNIGHT_SECONDS..=until).step_by(window_seconds as usize) {
         let windows = histories.iter().map(|samples| between(samples, start, start + window_seconds));
-        requests.extend(uploads(0, windows));
+        let uploads = uploads(windows.enumerate()).into_iter();
+        requests.extend(uploads.map(|upload| UsageRequest { reader_version: READER_VERSION, ..upload }));
     }
     requests
 }

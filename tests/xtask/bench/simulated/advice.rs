@@ -1,118 +1,107 @@
-//! The advice stream of a simulated agent. It sends its whole inventory, and then polls with each replaced workload.
+//! The advice stream of a simulated agent. It sends its whole inventory and then each change, and takes pushed advice.
 
 use std::{
     convert::Infallible,
+    mem,
     ops::Range,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use jiff::Timestamp;
-use parking_lot::Mutex;
-use serde_json::json;
-use shipshape_core::{
-    object::Object,
-    pods::{Node, Nodes, Pod},
-    rightsizing::Workload,
-};
 use shipshape_proto::v1::{AdviceRequest, AdviceResponse, Described, Roster};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
-use super::state::{Client, State};
-use crate::bench::{objects, usage};
+use super::{
+    SimulatedAgent, inventory,
+    state::{Client, State},
+};
 
-const POLL_INTERVAL: Duration = Duration::from_secs(10);
+/// With no news, an agent still asks this often, to know that its advice is current.
+const ASK_EVERY: Duration = Duration::from_secs(30);
 /// This many make a request of about a mebibyte.
 const WORKLOADS_IN_A_REQUEST: usize = 1500;
-const WORKLOADS_ON_A_NODE: usize = 50;
 
-pub async fn run(mut client: Client, containers: usize, state: &Mutex<State>) -> Result<Infallible> {
+pub async fn run(mut client: Client, agent: &SimulatedAgent) -> Result<Infallible> {
     let (sender, requests) = mpsc::unbounded_channel();
     let responses = client.advice(UnboundedReceiverStream::new(requests)).await?.into_inner();
-    let mut stream = AdviceStream { sender, responses, last_serial: 0 };
+    let mut stream = AdviceStream { agent, sender, responses, last_serial: 0 };
 
-    let pod = Pod::of(&Object(objects::pod(0, 0)));
-    let workload_json = workload_json(&pod);
-    let mut first_sent = state.lock().first_workload;
-    for request in inventory(first_sent..first_sent + containers, &pod, &workload_json) {
+    agent.state.lock().changed_workloads.clear();
+    let workloads = agent.workloads();
+    for first in workloads.clone().step_by(WORKLOADS_IN_A_REQUEST) {
+        let mut request = if first == workloads.start { roster(workloads.clone()) } else { AdviceRequest::default() };
+        let numbers = first..workloads.end.min(first + WORKLOADS_IN_A_REQUEST);
+        request.workloads = describe(numbers, &agent.state.lock());
         stream.exchange(request).await?;
     }
-    state.lock().inventory_sent_at = Some(Instant::now());
+    agent.state.lock().inventory_sent_at = Some(Instant::now());
 
     loop {
-        tokio::time::sleep(POLL_INTERVAL).await;
-        let first = state.lock().first_workload;
-        let mut workloads = vec![];
-        for replaced in first_sent..first {
-            // A workload with no description is one that has gone.
-            workloads.push(name_only(&workload(replaced, &workload_json)));
-            workloads.push(workload(replaced + containers, &workload_json));
+        let next_request = tokio::time::timeout(ASK_EVERY, agent.wakers.advice.notified());
+        tokio::select! {
+            ended = stream.take_pushes() => return ended,
+            _ = next_request => {}
         }
-        first_sent = first;
+        let changed = mem::take(&mut agent.state.lock().changed_workloads);
+        let workloads = describe(changed.into_iter(), &agent.state.lock());
         stream.exchange(AdviceRequest { workloads, ..AdviceRequest::default() }).await?;
     }
 }
 
-struct AdviceStream {
+struct AdviceStream<'a> {
+    agent: &'a SimulatedAgent,
     sender: mpsc::UnboundedSender<AdviceRequest>,
     responses: Streaming<AdviceResponse>,
     last_serial: i64,
 }
 
-impl AdviceStream {
+impl AdviceStream<'_> {
     /// Sends `request`, and then empty requests until the hub has no more advice.
     async fn exchange(&mut self, mut request: AdviceRequest) -> Result<()> {
         loop {
-            request.after = self.last_serial;
-            self.sender.send(request)?;
-            let response = self.responses.message().await?.context("ended")?;
-            self.last_serial = response.serial;
+            self.sender.send(AdviceRequest { after: self.last_serial, wants_pushes: true, ..request })?;
+            let mut response = self.receive().await?;
+            while response.is_pushed {
+                response = self.receive().await?;
+            }
             if !response.has_more {
                 return Ok(());
             }
             request = AdviceRequest::default();
         }
     }
+
+    async fn take_pushes(&mut self) -> Result<Infallible> {
+        loop {
+            self.receive().await?;
+        }
+    }
+
+    async fn receive(&mut self) -> Result<AdviceResponse> {
+        let response = self.responses.message().await?.context("ended")?;
+        self.last_serial = response.serial;
+        self.agent.sampler.lock().note_advice(&response.advice);
+        Ok(response)
+    }
 }
 
-/// Returns the requests that describe the whole cluster. The first also has the nodes and the roster.
-fn inventory(numbers: Range<usize>, pod: &Pod, workload_json: &str) -> Vec<AdviceRequest> {
-    let nodes = nodes(numbers.len().div_ceil(WORKLOADS_ON_A_NODE), pod);
-    let workloads: Vec<Described> = numbers.map(|number| workload(number, workload_json)).collect();
-    let mut requests: Vec<AdviceRequest> = workloads
-        .chunks(WORKLOADS_IN_A_REQUEST)
-        .map(|chunk| AdviceRequest { workloads: chunk.into(), ..AdviceRequest::default() })
-        .collect();
-    requests[0].roster = Some(Roster {
-        workloads: workloads.iter().map(name_only).collect(),
-        nodes: nodes.iter().map(name_only).collect(),
-    });
-    requests[0].nodes = nodes;
-    requests
+fn describe(numbers: impl Iterator<Item = usize>, state: &State) -> Vec<Described> {
+    let describe_one = |number| {
+        if number < state.first_workload {
+            inventory::workload_name(number)
+        } else {
+            inventory::workload(number, state.resized.contains(&number))
+        }
+    };
+    numbers.map(describe_one).collect()
 }
 
-/// Describes a workload with two replicas of `pod`. All of the agent's workloads share this description.
-fn workload_json(pod: &Pod) -> String {
-    let workload =
-        Workload { labels: pod.labels.clone(), ..Workload::of(pod, &[pod, pod], None, &[], Timestamp::now()) };
-    json!(workload).to_string()
-}
-
-fn workload(number: usize, json: &str) -> Described {
-    Described { namespace: usage::namespace(number), name: usage::workload(number), json: json.into() }
-}
-
-fn nodes(count: usize, pod: &Pod) -> Vec<Described> {
-    let node = Node::of(&Object(json!({"status": objects::node_status()})));
-    let named_nodes = (0..count).map(|number| (objects::node_name(number), node.clone()));
-    Nodes::new(named_nodes, [pod].into_iter())
-        .facts()
-        .map(|(name, facts)| Described { name: name.into(), json: json!(facts).to_string(), ..Described::default() })
-        .collect()
-}
-
-fn name_only(described: &Described) -> Described {
-    Described { namespace: described.namespace.clone(), name: described.name.clone(), json: String::new() }
+/// A stream's first request has the nodes, and the names of everything.
+fn roster(workloads: Range<usize>) -> AdviceRequest {
+    let nodes = inventory::nodes(workloads.len());
+    let node_names = nodes.iter().map(|node| Described { name: node.name.clone(), ..Described::default() }).collect();
+    let roster = Roster { workloads: workloads.map(inventory::workload_name).collect(), nodes: node_names };
+    AdviceRequest { roster: Some(roster), nodes, ..AdviceRequest::default() }
 }

@@ -2,93 +2,164 @@
 
 mod advice;
 mod control;
+mod inventory;
+mod questions;
 mod records;
+mod sampling;
 mod state;
 
 use std::{
     convert::Infallible,
+    ops::Range,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use inventory::GOVERNED_ONE_IN;
 use parking_lot::Mutex;
-use shipshape_proto::v1::{EnrolRequest, UsageRequest};
+pub use questions::{HELD_POLICY, RETAINED_VOLUME};
+pub use sampling::Round;
+use sampling::Sampler;
+use shipshape_proto::v1::{EnrolRequest, ReportSurveyRequest, UsageRequest, report_survey_request::Outcome};
 use shipshape_transport::{JoinToken, connect_lazily, endpoint};
-use state::Client;
 pub use state::State;
-use tokio::sync::{Notify, mpsc};
+use state::{Action, Client, Wakers};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::{Endpoint, Identity};
 
 /// A stream that has lasted this long resets the back-off.
-const STABLE_AFTER: Duration = Duration::from_secs(20);
+pub const STABLE_AFTER: Duration = Duration::from_secs(20);
+const NEEDS_ATTENTION_ONE_IN: usize = 100;
 
 pub struct SimulatedAgent {
     name: String,
     endpoint: Endpoint,
+    ca_fingerprint: [u8; 32],
     journal_id: String,
+    /// Its cluster has a held policy and a retained volume.
+    needs_attention: bool,
     /// Its cluster has this many workloads, with one container each.
     pub containers: usize,
     pub state: Mutex<State>,
-    has_usage: Notify,
-    has_deletions: Notify,
-    must_reconnect: Notify,
+    sampler: Mutex<Sampler>,
+    wakers: Wakers,
+}
+
+/// A replica of the hub, and a connection to it that many enrolments share.
+pub struct Replica {
+    address: String,
+    client: Client,
+}
+
+impl Replica {
+    /// This must be called within the runtime.
+    pub fn new(address: String, token: &JoinToken) -> Result<Self> {
+        let client = Client::new(connect_lazily(endpoint(&address, token.ca_fingerprint, None)?));
+        Ok(Self { address, client })
+    }
 }
 
 impl SimulatedAgent {
-    pub async fn enrol(address: &str, token: &JoinToken, name: String, containers: usize) -> Result<Self> {
+    pub async fn enrol(replica: &Replica, token: &JoinToken, number: usize, containers: usize) -> Result<Self> {
+        let name = format!("cluster-{number}");
         let key = rcgen::KeyPair::generate()?;
         let csr_pem = rcgen::CertificateParams::default().serialize_request(&key)?.pem()?;
         let request =
             EnrolRequest { join_token: token.reveal(), csr_pem, cluster_uid: name.clone(), cluster_name: name.clone() };
-        let mut client = Client::new(connect_lazily(endpoint(address, token.ca_fingerprint, None)?));
-        let enrolled = client.enrol(request).await?.into_inner();
+        let enrolled = replica.client.clone().enrol(request).await?.into_inner();
         let identity = Identity::from_pem(enrolled.certificate_pem, key.serialize_pem());
         Ok(Self {
             name,
-            endpoint: endpoint(address, token.ca_fingerprint, Some(identity))?,
+            endpoint: endpoint(&replica.address, token.ca_fingerprint, Some(identity))?,
+            ca_fingerprint: token.ca_fingerprint,
             journal_id: uuid::Uuid::new_v4().to_string(),
+            needs_attention: number.is_multiple_of(NEEDS_ATTENTION_ONE_IN),
             containers,
             state: Mutex::default(),
-            has_usage: Notify::new(),
-            has_deletions: Notify::new(),
-            must_reconnect: Notify::new(),
+            sampler: Mutex::default(),
+            wakers: Wakers::default(),
         })
+    }
+
+    /// The numbers of the workloads that the cluster has now.
+    pub fn workloads(&self) -> Range<usize> {
+        let first = self.state.lock().first_workload;
+        first..first + self.containers
     }
 
     pub fn upload(&self, uploads: Vec<UsageRequest>) {
         self.state.lock().pending_usage.extend(uploads);
-        self.has_usage.notify_one();
+        self.wakers.usage.notify_one();
     }
 
-    pub fn record_deletion(&self) {
-        self.state.lock().pending_deletions += 1;
-        self.has_deletions.notify_one();
+    /// Takes a sample of each container, and uploads whatever an agent would not hold back.
+    pub fn sample(&self, round: Round) {
+        let workloads = self.workloads();
+        let uploads = self.sampler.lock().sample(workloads, round);
+        if !uploads.is_empty() {
+            self.upload(uploads);
+        }
+    }
+
+    pub fn survey(&self) {
+        self.state.lock().has_pending_survey = true;
+        self.wakers.survey.notify_one();
+    }
+
+    /// Puts deletions into the journal, as if they had been made before the benchmark.
+    pub fn record_past_deletions(&self, count: usize) {
+        let mut state = self.state.lock();
+        for _ in 0..count {
+            state.act(Action::Deletion);
+        }
+        self.wakers.records.notify_one();
+    }
+
+    /// Deletes an object, once the hub has permitted it.
+    pub fn delete(&self) {
+        self.state.lock().due.push_back(Action::Deletion);
+        self.wakers.control.notify_one();
+    }
+
+    /// Resizes the pod of a workload that a policy governs, once the hub has permitted it.
+    pub fn resize(&self) {
+        let Range { start, end } = self.workloads();
+        let governed = (start.next_multiple_of(GOVERNED_ONE_IN)..end).step_by(GOVERNED_ONE_IN);
+        let Some(workload) = fastrand::choice(governed) else { return };
+        self.state.lock().due.push_back(Action::Resize { workload });
+        self.wakers.control.notify_one();
     }
 
     pub fn replace_oldest_workload(&self) {
-        self.state.lock().first_workload += 1;
+        let workloads = self.workloads();
+        let mut state = self.state.lock();
+        state.first_workload += 1;
+        state.changed_workloads.extend([workloads.start, workloads.end]);
+        self.wakers.advice.notify_one();
     }
 
     /// Drops the connection, and makes a new one.
     pub fn reconnect(&self) {
-        self.must_reconnect.notify_one();
+        self.wakers.reconnect.notify_one();
     }
 
     pub async fn run(&self) -> Infallible {
         loop {
             let client = Client::new(connect_lazily(self.endpoint.clone())).max_decoding_message_size(usize::MAX);
-            let control = keep_open(|| control::run(client.clone(), &self.name, &self.state));
-            let records =
-                keep_open(|| records::run(client.clone(), &self.journal_id, &self.state, &self.has_deletions));
-            let usage = keep_open(|| self.send_usage(client.clone()));
-            let advice = keep_open(|| advice::run(client.clone(), self.containers, &self.state));
+            // Each stream is polled only when it is woken itself, which a `select!` over them all would not ensure.
+            let streams = [
+                keep_open(|| control::run(client.clone(), self)).boxed(),
+                keep_open(|| records::run(client.clone(), self)).boxed(),
+                keep_open(|| advice::run(client.clone(), self)).boxed(),
+                keep_open(|| self.send_usage(client.clone())).boxed(),
+                keep_open(|| self.send_surveys(client.clone())).boxed(),
+            ];
+            let mut streams = FuturesUnordered::from_iter(streams);
             tokio::select! {
-                never = control => return never,
-                never = records => return never,
-                never = usage => return never,
-                never = advice => return never,
-                () = self.must_reconnect.notified() => {}
+                Some(never) = streams.next() => return never,
+                () = self.wakers.reconnect.notified() => {}
             }
         }
     }
@@ -99,14 +170,25 @@ impl SimulatedAgent {
         let mut responses = client.usage(UnboundedReceiverStream::new(requests)).await?.into_inner();
         responses.message().await?.context("ended")?;
         loop {
-            let next = self.state.lock().pending_usage.first().cloned();
+            let next = self.state.lock().pending_usage.front().cloned();
             let Some(upload) = next else {
-                self.has_usage.notified().await;
+                self.wakers.usage.notified().await;
                 continue;
             };
             sender.send(upload)?;
             responses.message().await?.context("ended")?;
-            self.state.lock().pending_usage.remove(0);
+            self.state.lock().pending_usage.pop_front();
+        }
+    }
+
+    async fn send_surveys(&self, mut client: Client) -> Result<Infallible> {
+        loop {
+            while !self.state.lock().has_pending_survey {
+                self.wakers.survey.notified().await;
+            }
+            let outcome = Outcome::Result(inventory::survey(self.workloads()));
+            client.report_survey(ReportSurveyRequest { outcome: Some(outcome) }).await?;
+            self.state.lock().has_pending_survey = false;
         }
     }
 }

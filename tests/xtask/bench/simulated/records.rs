@@ -1,78 +1,91 @@
-//! The records stream of a simulated agent. It sends an intent and an outcome for each deletion.
+//! The records stream of a simulated agent. It sends each action's intent and outcome until the hub has acknowledged them.
 
-use std::{convert::Infallible, mem};
+use std::{convert::Infallible, sync::LazyLock};
 
 use anyhow::{Context, Result, bail};
-use parking_lot::Mutex;
-use shipshape_proto::{
-    Timestamp,
-    v1::{Ending, Intent, JournalEntry, Lane, ObjectRef, Outcome, PolicyKey, Record, RecordsRequest, record},
+use jiff::Timestamp;
+use shipshape_proto::v1::{
+    Ending, Intent, JournalEntry, ObjectRef, Outcome, PolicyKey, Record, RecordsRequest, ResourceChange, record,
 };
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::state::{Client, State};
-use crate::bench::objects;
+use super::{
+    SimulatedAgent,
+    inventory::RIGHTSIZING_POLICY,
+    state::{Action, Client, Journalled},
+};
+use crate::bench::{objects, usage};
 
-pub async fn run(
-    mut client: Client,
-    journal_id: &str,
-    state: &Mutex<State>,
-    has_deletions: &Notify,
-) -> Result<Infallible> {
+/// An archive only has to be of a usual size.
+static MANIFEST: LazyLock<String> = LazyLock::new(|| objects::pod(0, 0).to_string());
+
+pub async fn run(mut client: Client, agent: &SimulatedAgent) -> Result<Infallible> {
     let (sender, requests) = mpsc::unbounded_channel();
     let mut responses = client.records(UnboundedReceiverStream::new(requests)).await?.into_inner();
     loop {
-        let entries = take_entries(&mut state.lock());
-        sender.send(RecordsRequest { journal_id: journal_id.into(), entries, drained_at: Some(now()) })?;
-        responses.message().await?.context("ended")?;
-        tokio::select! {
-            () = has_deletions.notified() => {}
-            _ = responses.message() => bail!("ended"),
+        let entries = agent.state.lock().journal.iter().flat_map(entries).collect();
+        let drained_at = Some(Timestamp::now().into());
+        sender.send(RecordsRequest { journal_id: agent.journal_id.clone(), entries, drained_at })?;
+        let stored = responses.message().await?.context("ended")?.sequence;
+        agent.state.lock().journal.retain(|journalled| journalled.outcome_sequence > stored);
+        while agent.state.lock().journal.is_empty() {
+            tokio::select! {
+                () = agent.wakers.records.notified() => {}
+                _ = responses.message() => bail!("ended"),
+            }
         }
     }
 }
 
-fn now() -> Timestamp {
-    jiff::Timestamp::now().into()
+fn entries(journalled: &Journalled) -> [JournalEntry; 2] {
+    let at = Some(journalled.at.into());
+    let intent_id = journalled.id.to_string();
+    let outcome = Outcome { intent_id, at, intended_at: at, ending: Ending::Done.into(), manifest: String::new() };
+    let entry = |sequence, record| JournalEntry { sequence, record: Some(Record { record: Some(record) }) };
+    [
+        entry(journalled.outcome_sequence - 1, record::Record::Intent(Box::new(intent(journalled)))),
+        entry(journalled.outcome_sequence, record::Record::Outcome(outcome)),
+    ]
 }
 
-/// Turns the pending deletions into numbered journal entries.
-fn take_entries(state: &mut State) -> Vec<JournalEntry> {
-    let at = now();
-    let mut entries = vec![];
-    for _ in 0..mem::take(&mut state.pending_deletions) {
-        let id = uuid::Uuid::now_v7().to_string();
-        let intent = record::Record::Intent(Box::new(intent(&id, at)));
-        let outcome = record::Record::Outcome(outcome(id, at));
-        for record in [intent, outcome] {
-            state.last_sequence += 1;
-            entries.push(JournalEntry { sequence: state.last_sequence, record: Some(Record { record: Some(record) }) });
-        }
-    }
-    entries
-}
-
-fn intent(id: &str, at: Timestamp) -> Intent {
-    let object = ObjectRef {
-        kind: "Job".into(),
-        namespace: "default".into(),
-        name: id.into(),
-        uid: id.into(),
-        ..ObjectRef::default()
+fn intent(journalled: &Journalled) -> Intent {
+    let id = journalled.id.to_string();
+    let number = (journalled.outcome_sequence / 2) as usize;
+    let object = |kind: &str, namespace, name| {
+        Some(ObjectRef { kind: kind.into(), namespace, name, uid: id.clone(), ..ObjectRef::default() })
     };
-    Intent {
-        id: id.into(),
-        at: Some(at),
-        lane: Lane::Deletions.into(),
-        policy: Some(PolicyKey::default()),
-        object: Some(object),
-        // The manifest only has to be of a usual size.
-        manifest: objects::pod(0, 0).to_string(),
+    let policy =
+        |kind: &str, name: &str| Some(PolicyKey { kind: kind.into(), namespace: "default".into(), name: name.into() });
+    let common = Intent {
+        id: id.clone(),
+        at: Some(journalled.at.into()),
+        lane: journalled.action.lane().into(),
+        policy_revision: 1,
+        author: "admin".into(),
         ..Intent::default()
+    };
+    match journalled.action {
+        Action::Deletion => Intent {
+            policy: policy("GarbageCollectionPolicy", "policy-0"),
+            reason: "1h after creation".into(),
+            object: object("ConfigMap", usage::namespace(number), objects::config_map_name(number)),
+            labels: [("team".into(), usage::namespace(number))].into(),
+            manifest: MANIFEST.clone(),
+            ..common
+        },
+        Action::Resize { workload } => Intent {
+            policy: policy("RightsizingPolicy", RIGHTSIZING_POLICY),
+            object: object("Pod", usage::namespace(workload), objects::pod_name(workload, workload)),
+            workload: usage::workload(workload),
+            way: "Resize".into(),
+            changes: vec![ResourceChange {
+                container: "app".into(),
+                field: "requests.cpu".into(),
+                before: "600m".into(),
+                after: "500m".into(),
+            }],
+            ..common
+        },
     }
-}
-
-fn outcome(intent_id: String, at: Timestamp) -> Outcome {
-    Outcome { intent_id, at: Some(at), intended_at: Some(at), ending: Ending::Done.into(), manifest: String::new() }
 }
