@@ -66,6 +66,37 @@ pub trait Action: Sync {
     fn report(&self, _executor: &Executor, _checked: &Self::Checked) {}
 }
 
+/// An action that its caller has judged in full. It rests on no watch, has nothing to check, and leaves no record.
+pub trait DirectAction: Sync {
+    /// What a successful [`Self::send`] gives.
+    type Output: Send;
+
+    fn terms(&self) -> Terms<'_>;
+
+    fn send(&self, executor: &Executor) -> impl Future<Output = Result<Self::Output, CallError>> + Send;
+}
+
+impl<Direct: DirectAction> Action for Direct {
+    type Checked = ();
+    type Output = <Direct as DirectAction>::Output;
+
+    fn terms(&self) -> Terms<'_> {
+        DirectAction::terms(self)
+    }
+
+    fn is_wanted(&self) -> bool {
+        true
+    }
+
+    async fn check(&self, _: &Executor) -> Result<(), NotDone> {
+        Ok(())
+    }
+
+    async fn call(&self, executor: &Executor, (): &(), _: &mut Attempt<'_>) -> Result<Self::Output, CallError> {
+        self.send(executor).await
+    }
+}
+
 /// The conditions on which an action may go ahead. Every action also needs the Lease.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {

@@ -3,8 +3,8 @@
 use crate::{
     cluster::Inputs,
     executor::{
-        Acted, Executor, NotDone,
-        action::{Action, Attempt, StoppedBy, Terms},
+        Executor, NotDone,
+        action::{DirectAction, StoppedBy, Terms},
         not_done::CallError,
     },
     policy::Policy,
@@ -17,8 +17,7 @@ pub struct EnableFeatureFlag<'a> {
     pub flag: &'a str,
 }
 
-impl Action for EnableFeatureFlag<'_> {
-    type Checked = ();
+impl DirectAction for EnableFeatureFlag<'_> {
     type Output = ();
 
     fn terms(&self) -> Terms<'_> {
@@ -32,15 +31,7 @@ impl Action for EnableFeatureFlag<'_> {
         }
     }
 
-    fn is_wanted(&self) -> bool {
-        true
-    }
-
-    async fn check(&self, _: &Executor) -> Acted {
-        Ok(())
-    }
-
-    async fn call(&self, _: &Executor, (): &(), _: &mut Attempt<'_>) -> Result<(), CallError> {
+    async fn send(&self, _: &Executor) -> Result<(), CallError> {
         self.broker.enable(self.flag).await.map_err(|error| NotDone::Failed(error.to_string()).into())
     }
 }

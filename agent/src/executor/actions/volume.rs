@@ -16,7 +16,7 @@ use crate::{
     cluster::{Inputs, path},
     executor::{
         Acted, Executor, NotDone,
-        action::{Action, Attempt, Budget, StoppedBy, Terms},
+        action::{Action, Attempt, Budget, DirectAction, StoppedBy, Terms},
         not_done::CallError,
         records::{IntentId, RECLAIM},
     },
@@ -112,8 +112,7 @@ async fn send_patch(executor: &Executor, name: &str, patch: &Value) -> Result<()
     }
 }
 
-impl Action for PatchVolume<'_> {
-    type Checked = ();
+impl DirectAction for PatchVolume<'_> {
     type Output = ();
 
     fn terms(&self) -> Terms<'_> {
@@ -127,15 +126,7 @@ impl Action for PatchVolume<'_> {
         }
     }
 
-    fn is_wanted(&self) -> bool {
-        true
-    }
-
-    async fn check(&self, _: &Executor) -> Acted {
-        Ok(())
-    }
-
-    async fn call(&self, executor: &Executor, (): &(), _: &mut Attempt<'_>) -> Result<(), CallError> {
+    async fn send(&self, executor: &Executor) -> Result<(), CallError> {
         send_patch(executor, self.name, self.patch).await
     }
 }

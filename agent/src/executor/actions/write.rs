@@ -7,8 +7,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     cluster::{Api, ApiError, Inputs},
     executor::{
-        Acted, Executor,
-        action::{Action, Attempt, StoppedBy, Terms},
+        Executor,
+        action::{DirectAction, StoppedBy, Terms},
         not_done::CallError,
     },
     policy::Policy,
@@ -42,7 +42,7 @@ pub enum WriteError {
 }
 
 impl Write<'_> {
-    pub(super) async fn send(&self, api: &Api) -> Result<Object, ApiError> {
+    pub(super) async fn send_to(&self, api: &Api) -> Result<Object, ApiError> {
         match self.verb {
             Verb::Create => api.create(self.path, self.body).await,
             Verb::Replace => api.replace(self.path, self.body).await,
@@ -62,8 +62,7 @@ impl Executor {
     }
 }
 
-impl Action for Write<'_> {
-    type Checked = ();
+impl DirectAction for Write<'_> {
     /// The server's answer, whatever it is. Only the caller knows what a refusal means.
     type Output = Result<Object, ApiError>;
 
@@ -78,15 +77,7 @@ impl Action for Write<'_> {
         }
     }
 
-    fn is_wanted(&self) -> bool {
-        true
-    }
-
-    async fn check(&self, _: &Executor) -> Acted {
-        Ok(())
-    }
-
-    async fn call(&self, executor: &Executor, (): &(), _: &mut Attempt<'_>) -> Result<Self::Output, CallError> {
-        Ok(self.send(&executor.context.api).await)
+    async fn send(&self, executor: &Executor) -> Result<Self::Output, CallError> {
+        Ok(self.send_to(&executor.context.api).await)
     }
 }

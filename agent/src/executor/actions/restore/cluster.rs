@@ -44,7 +44,7 @@ impl Writer for Executor {
 
 impl Writer for Api {
     fn submit<'a>(&'a self, write: Write<'a>) -> BoxFuture<'a, Result<Object, WriteError>> {
-        async move { write.send(self).await.map_err(WriteError::Api) }.boxed()
+        async move { write.send_to(self).await.map_err(WriteError::Api) }.boxed()
     }
 }
 

@@ -43,8 +43,9 @@ impl Creation<'_> {
         let Self { cluster, archived, .. } = *self;
         let resource = cluster.resource_of(archived).await?;
         let own_path = path(&resource, archived.namespace(), archived.name());
-        // It is read first, because a Service that exists would be refused for its address, and not for its name.
-        if let Some(live) = cluster.get("look for it", &own_path).await? {
+        if self.must_look_first()
+            && let Some(live) = cluster.get("look for it", &own_path).await?
+        {
             return self.meet(&own_path, live).await;
         }
         if let Some(owner) = self.left_out_with {
@@ -73,6 +74,17 @@ impl Creation<'_> {
                 Ok(None) | Err(_) => Err(failure),
             },
         }
+    }
+
+    /// In a namespace that has just been created, nearly every name is free, and a refusal tells of the others. That is too
+    /// late for an object that may be left out, or whose preparation does more than to build its manifest. A Service that
+    /// exists would be refused for its address, and not for its name.
+    fn must_look_first(&self) -> bool {
+        !matches!(self.namespace_restored, NamespaceRestored::InThisRun)
+            || self.left_out_with.is_some()
+            || self.has_completed()
+            || [GroupKind::SERVICE, GroupKind::CLAIM].contains(&GroupKind::of(self.archived))
+            || token::account_name(self.archived).is_some()
     }
 
     fn has_completed(&self) -> bool {

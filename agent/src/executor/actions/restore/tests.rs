@@ -181,6 +181,31 @@ async fn nothing_is_sent_for_a_namespace_that_is_terminating_or_protected() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn in_a_new_namespace_an_object_is_looked_for_only_if_its_creation_is_refused() {
+    const MAPS: &str = "/api/v1/namespaces/shop/configmaps";
+    for result in ["Restored", "Remade"] {
+        let (mut server, api) = ScriptedServer::start();
+        let script = async {
+            expect_allowed(&mut server, "Namespace", "namespaces").await;
+            expect_allowed(&mut server, "ConfigMap", "configmaps").await;
+            server.expect(Method::GET, "/api/v1/namespaces/shop").await.fail(404, "not found");
+            expect_creation(&mut server, "/api/v1/namespaces").await;
+            if result == "Restored" {
+                expect_creation(&mut server, MAPS).await;
+            } else {
+                server.expect(Method::POST, &as_agent(MAPS)).await.fail(409, "already exists");
+                server.expect(Method::GET, &format!("{MAPS}/a")).await.answer(&json!({"metadata": {"uid": "theirs"}}));
+            }
+            server.expect_no_call().await;
+        };
+        let mut manifests = [archived("Namespace", "", "shop"), archived("ConfigMap", "shop", "a")];
+        manifests[1]["metadata"]["uid"] = json!("old-map");
+        let (objects, ()) = tokio::join!(restored(&api, &manifests), script);
+        assert_eq!(objects[1].result, result);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn nothing_is_restored_into_a_namespace_that_is_someone_elses() {
     let (mut server, api) = ScriptedServer::start();
     let script = async {
