@@ -126,25 +126,30 @@ impl Changes {
 
     /// Returns the last entry's sequence number.
     ///
-    /// Each statement is a trip to SQLite's thread, so there are at most three. The texts of the two inserts vary with
-    /// the number of rows, so they are not worth caching.
+    /// Each query is a trip to SQLite's thread and back, so the statements go as one. Its text varies with the number of
+    /// rows, so it is not worth caching.
     pub async fn write(self, transaction: &mut SqliteConnection) -> sqlx::Result<u64> {
+        let mut query = QueryBuilder::new("");
         if !self.opened.is_empty() {
-            let mut open = QueryBuilder::new("INSERT INTO open_intents ");
-            open.push_values(self.opened, |mut row, intent| {
+            query.push("INSERT INTO open_intents ");
+            query.push_values(self.opened, |mut row, intent| {
                 row.push_bind(intent.id).push_bind(intent.body);
             });
-            open.build().persistent(false).execute(&mut *transaction).await?;
+            query.push(";");
         }
         if !self.closed_ids.is_empty() {
-            let close = sqlx::query("DELETE FROM open_intents WHERE id IN (SELECT value FROM json_each(?))");
-            close.bind(serde_json::json!(self.closed_ids).to_string()).execute(&mut *transaction).await?;
+            query.push("DELETE FROM open_intents WHERE id IN (");
+            let mut ids = query.separated(",");
+            for id in self.closed_ids {
+                ids.push_bind(id);
+            }
+            query.push(");");
         }
-        let mut append = QueryBuilder::new("INSERT INTO entries (body) ");
-        append.push_values(self.entries, |mut row, body| {
+        query.push("INSERT INTO entries (body) ");
+        query.push_values(self.entries, |mut row, body| {
             row.push_bind(body);
         });
-        let appended = append.build().persistent(false).execute(transaction).await?;
+        let appended = query.build().persistent(false).execute(transaction).await?;
         Ok(appended.last_insert_rowid() as u64)
     }
 }

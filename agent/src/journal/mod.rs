@@ -38,6 +38,9 @@ const QUEUE: usize = 256;
 /// After this many commits in a row there is a backlog. Each commit then lingers, so that more writes share it.
 const BUSY_AFTER: u64 = 20;
 const LINGER: Duration = Duration::from_millis(8);
+/// No call waits for an outcome, so one waits this long for an intent whose commit it can share. The outcomes of
+/// objects that fell due together then cost one sync, which comes after the last of their calls.
+const OUTCOMES_WAIT: Duration = Duration::from_millis(25);
 /// With this many writes waiting, lingering any longer would leave the API server with nothing to do.
 const ENOUGH_WRITES: usize = 24;
 /// A batch stops at this size, so that it fits a message whatever its last entry.
@@ -91,6 +94,10 @@ pub struct PendingWrite {
 impl PendingWrite {
     pub fn finish(self, result: Result<(), JournalError>) {
         let _ = self.done.send(result);
+    }
+
+    fn is_outcome(&self) -> bool {
+        matches!(self.records[..], [Record::Outcome(_)])
     }
 }
 
@@ -208,6 +215,7 @@ impl Journal {
         loop {
             let mut writes = Vec::from_iter(queue.recv().await);
             commits_in_a_row = if last_commit.elapsed() < LINGER { commits_in_a_row + 1 } else { 0 };
+            let _ = tokio::time::timeout(OUTCOMES_WAIT, gather_outcomes(&mut queue, &mut writes)).await;
             if commits_in_a_row > BUSY_AFTER {
                 let _ = tokio::time::timeout(LINGER, gather_enough(&mut queue, &mut writes)).await;
             } else {
@@ -327,6 +335,14 @@ impl Journal {
             self.subtract_bytes(sizes.iter().sum());
         }
         Ok(())
+    }
+}
+
+/// Returns at the first write that is no outcome.
+async fn gather_outcomes(queue: &mut mpsc::Receiver<PendingWrite>, writes: &mut Vec<PendingWrite>) {
+    while writes.len() < QUEUE && writes.last().is_some_and(PendingWrite::is_outcome) {
+        let Some(write) = queue.recv().await else { return };
+        writes.push(write);
     }
 }
 

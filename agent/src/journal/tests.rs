@@ -1,5 +1,6 @@
 //! The journal on a real SQLite file.
 
+use futures::FutureExt;
 use jiff::{SignedDuration, Timestamp};
 use shipshape_proto::v1::{Content, Ending, Lane};
 
@@ -171,4 +172,17 @@ async fn a_reader_beside_the_agent_finds_the_version_that_was_deleted() {
     let restorable = reader.deletions(1, |deletion| deletion.restorable).await.unwrap();
     assert_eq!(restorable[0].restored_at, Some(Timestamp::UNIX_EPOCH));
     assert_eq!(reader.deletions(1, |_| true).await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn outcomes_wait_for_company_and_an_intent_does_not() {
+    let write = |record| PendingWrite { records: vec![record], done: oneshot::channel().0 };
+    let (sender, mut queue) = mpsc::channel(QUEUE);
+    let mut writes = vec![write(Record::Outcome(Outcome::default()))];
+    sender.send(write(Record::Outcome(Outcome::default()))).await.unwrap();
+    assert_eq!(gather_outcomes(&mut queue, &mut writes).now_or_never(), None);
+
+    sender.send(write(Record::Intent(Box::new(intent("a"))))).await.unwrap();
+    assert_eq!(gather_outcomes(&mut queue, &mut writes).now_or_never(), Some(()));
+    assert_eq!(writes.len(), 3);
 }
