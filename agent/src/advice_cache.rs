@@ -1,11 +1,18 @@
 //! The hub's advice, and whether it is fresh. It is never stored, so a restarted agent has none until the hub answers.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use shipshape_core::{object::ObjectKey, rightsizing::Advice};
 use shipshape_proto::v1::Described;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// Advice is stale once the hub may have missed this many usage samples.
@@ -19,6 +26,9 @@ pub type AdviceByWorkload = BTreeMap<ObjectKey, Arc<Advice>>;
 pub struct AdviceCache {
     /// This is `None` until the hub has sent all that it has.
     workloads: watch::Sender<Option<AdviceByWorkload>>,
+    /// The workloads whose advice has been updated since [`Self::take_changed`].
+    changed: Mutex<HashSet<ObjectKey>>,
+    raise_expected: Notify,
     /// When the hub last answered, or else when the agent started.
     last_answer: Mutex<Instant>,
     /// How often the agent asks the hub for advice.
@@ -31,6 +41,8 @@ impl AdviceCache {
     pub fn new(usage_interval: Duration) -> Self {
         Self {
             workloads: watch::Sender::default(),
+            changed: Mutex::default(),
+            raise_expected: Notify::new(),
             last_answer: Mutex::new(Instant::now()),
             interval: usage_interval.min(LONGEST_INTERVAL),
             lifetime: (MISSED_SAMPLES * usage_interval).max(SHORTEST_LIFETIME),
@@ -45,18 +57,39 @@ impl AdviceCache {
         let is_changed = was_stale || is_whole || !updates.is_empty();
         self.workloads.send_if_modified(|workloads| {
             let workloads = workloads.get_or_insert_default();
+            let mut changed = self.changed.lock();
             if is_whole {
                 workloads.clear();
+                changed.clear();
             }
             for Described { namespace, name, json } in updates {
                 let key = ObjectKey { namespace: namespace.into(), name: name.into() };
-                match serde_json::from_str(&json) {
-                    Ok(advice) => workloads.insert(key, Arc::new(advice)),
-                    Err(_) => workloads.remove(&key),
+                let Ok(mut advice) = serde_json::from_str::<Advice>(&json) else {
+                    workloads.remove(&key);
+                    changed.remove(&key);
+                    continue;
                 };
+                // The parser leaves room for four containers, which is kilobytes.
+                advice.containers.shrink_to_fit();
+                changed.extend((!is_whole).then(|| key.clone()));
+                workloads.insert(key, Arc::new(advice));
             }
             is_changed
         });
+    }
+
+    /// The workloads whose advice has been updated since the last call. A whole answer counts as no update.
+    pub fn take_changed(&self) -> HashSet<ObjectKey> {
+        std::mem::take(&mut self.changed.lock())
+    }
+
+    /// Says that a sample which calls for a raise is on its way to the hub.
+    pub fn expect_raise(&self) {
+        self.raise_expected.notify_one();
+    }
+
+    pub async fn raise_expected(&self) {
+        self.raise_expected.notified().await;
     }
 
     pub fn is_stale(&self) -> bool {

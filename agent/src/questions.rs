@@ -162,7 +162,8 @@ impl Respondent<'_> {
                     let advised = question.advice.iter().find(|advised| advised.document == index);
                     let advice = advised.map(|advised| advised.workloads.as_slice()).unwrap_or_default();
                     let room = MOST_DRAFTED_BYTES.saturating_sub(answer.encoded_len());
-                    let plan = self.sizer.plan(key, &with_drafts, advice, room).await.map_err(AnswerError::sizing)?;
+                    let planning = self.sizer.plan(key, &with_drafts, advice, room, question.list_all);
+                    let plan = planning.await.map_err(AnswerError::sizing)?;
                     if let Some(workloads) = plan.unadvised {
                         answer.drafted.push(DraftedWorkloads { document: index, workloads });
                     }

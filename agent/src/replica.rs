@@ -39,10 +39,13 @@ pub async fn run(config: Config, shutdown: CancellationToken) -> Result<(), Erro
     let webhook_address = config.webhook.as_ref().map(|webhook| webhook.listen);
     let webhook_listener = monitor::bind(webhook_address, "--webhook-listen").await?;
     let agent = Agent::open(config).await?;
+    // In this task, each write would wake all that the replica does.
+    let journal = agent.journal.clone();
+    let writer = spawn(async move { journal.write().await });
     tokio::select! {
         result = boxed(|| serve(&agent, webhook_listener, &shutdown)) => result,
         error = monitor::serve(http_listener, agent.monitor_context()) => Err(error),
-        never = agent.journal.write() => match never {},
+        Err(panicked) = writer => std::panic::resume_unwind(panicked.into_panic()),
     }
 }
 
@@ -115,7 +118,8 @@ impl Replica<'_> {
         }
         agent.lease.release().await;
         if result.is_ok() {
-            tokio::join!(self.drain_journal(), boxed(|| self.leave()));
+            let hand_over = boxed(|| usage::hand_over_at_shutdown(&usage, self.link));
+            tokio::join!(self.drain_journal(), boxed(|| self.leave()), hand_over);
         }
         result
     }
@@ -160,8 +164,10 @@ impl Replica<'_> {
             let Some(link) = self.link else { return pending().await };
             link.take_advice(None).await
         };
+        let usage = agent.usage_context();
         tokio::select! {
             () = agent.lease.acquired() => Ok(()),
+            never = boxed(|| usage::hand_over_as_standby(&usage, self.link)) => match never {},
             never = take_advice, if has_webhooks => match never {},
             Err(error) = self.follow_policies(), if has_webhooks => Err(error),
             Err(error) = boxed(|| authors::follow(&agent.authors)), if has_webhooks => Err(error),

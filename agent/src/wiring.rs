@@ -38,6 +38,7 @@ pub struct Agent {
     policies: Arc<CurrentPolicies>,
     protections: Arc<Protections>,
     throttling: Arc<ThrottlingCache>,
+    unsent_usage: Arc<usage::Unsent>,
 }
 
 impl Agent {
@@ -59,6 +60,7 @@ impl Agent {
             policies: Arc::default(),
             protections: Arc::new(protections),
             throttling: Arc::default(),
+            unsent_usage: Arc::default(),
             api,
             config,
         })
@@ -161,7 +163,13 @@ impl Agent {
     }
 
     pub fn usage_context(&self) -> usage::Context {
-        usage::Context { api: self.api.clone(), config: self.config.clone(), owners: self.owners.clone() }
+        usage::Context {
+            advice: self.advice.clone(),
+            api: self.api.clone(),
+            config: self.config.clone(),
+            owners: self.owners.clone(),
+            unsent: self.unsent_usage.clone(),
+        }
     }
 
     pub fn webhook_context(&self) -> webhook::Context {

@@ -2,16 +2,14 @@
 //!
 //! They are apart from `rightsizing` because a [`crate::pods::Pod`] holds them, and rightsizing builds on pods.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use shipshape_crds::{
-    marks,
-    pod_resources::{Amounts, Resources},
-};
+use shipshape_crds::{marks, pod_resources::Amounts};
 
-use crate::object::Object;
+use crate::{
+    object::Object,
+    pods::{ByContainer, Sizes},
+};
 
 const VERSION: u8 = 1;
 
@@ -25,7 +23,7 @@ pub fn opts_out(object: &Object) -> bool {
 pub struct Original {
     version: u8,
     /// What each changed container had before its first change.
-    pub(crate) containers: BTreeMap<String, Resources>,
+    pub(crate) containers: Sizes,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) step: Option<StepDown>,
 }
@@ -35,12 +33,12 @@ pub struct Original {
 pub(crate) struct StepDown {
     pub since: Timestamp,
     /// The requests that each container steps down from.
-    pub from: BTreeMap<String, Amounts>,
+    pub from: ByContainer<Amounts>,
 }
 
 impl Original {
     pub(crate) fn empty() -> Self {
-        Self { version: VERSION, containers: BTreeMap::new(), step: None }
+        Self { version: VERSION, containers: Sizes::default(), step: None }
     }
 
     /// Reads the pod's annotation. One that is damaged, or has another version, counts as missing.

@@ -10,7 +10,41 @@ use serde_json::Value;
 #[serde(transparent)]
 pub struct Object(pub Value);
 
+/// One line of a watch.
+#[derive(Deserialize)]
+pub struct WatchEvent {
+    pub r#type: WatchEventType,
+    pub object: Object,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum WatchEventType {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+impl WatchEvent {
+    /// See [`Object::parse`].
+    pub fn parse(line: &[u8]) -> serde_json::Result<Self> {
+        serde_json::from_str(as_text(line)?)
+    }
+}
+
+/// One check of the whole text is quicker than the parser's check of each string in it.
+fn as_text(json: &[u8]) -> serde_json::Result<&str> {
+    str::from_utf8(json).map_err(serde::de::Error::custom)
+}
+
 impl Object {
+    /// The parser is generic, so it is compiled for speed only if it is called from this crate.
+    pub fn parse(json: &[u8]) -> serde_json::Result<Self> {
+        serde_json::from_str(as_text(json)?)
+    }
+
     fn metadata_string(&self, field: &str) -> &str {
         self.0["metadata"][field].as_str().unwrap_or_default()
     }

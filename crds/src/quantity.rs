@@ -13,7 +13,8 @@ const MAX_NANOS: u128 = i64::MAX as u128 * NANOS_PER_UNIT;
 /// An amount of CPU or memory. It prints as it was written, and compares by value: `0.1` equals `100m`.
 #[derive(Clone, Debug)]
 pub struct Quantity {
-    text: String,
+    /// With a `String`, a quantity would take 48 bytes instead of 32, and the agent holds dozens for each pod.
+    text: Box<str>,
     nanos: u128,
 }
 
@@ -24,11 +25,11 @@ pub struct BadQuantity(String);
 impl Quantity {
     pub fn from_millicores(millis: u64) -> Self {
         let text = if millis.is_multiple_of(1000) { (millis / 1000).to_string() } else { format!("{millis}m") };
-        Self { text, nanos: u128::from(millis) * NANOS_PER_MILLI }
+        Self { text: text.into(), nanos: u128::from(millis) * NANOS_PER_MILLI }
     }
 
     pub fn from_bytes(bytes: u64) -> Self {
-        Self { text: format_bytes(bytes), nanos: u128::from(bytes) * NANOS_PER_UNIT }
+        Self { text: format_bytes(bytes).into(), nanos: u128::from(bytes) * NANOS_PER_UNIT }
     }
 
     /// The amount in thousandths, rounded up as Kubernetes does.
@@ -116,7 +117,7 @@ impl FromStr for Quantity {
 
     fn from_str(text: &str) -> Result<Self, BadQuantity> {
         let nanos = parse_nanos(text).ok_or_else(|| BadQuantity(text.to_owned()))?;
-        Ok(Self { text: text.to_owned(), nanos })
+        Ok(Self { text: text.into(), nanos })
     }
 }
 

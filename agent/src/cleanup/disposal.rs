@@ -126,10 +126,12 @@ impl Run {
     async fn delete(&self, claimed: &Candidate, cancel: &CancellationToken) -> Acted {
         let rule = self.rule();
         let inputs = cancel.run_until_cancelled(self.prove_inputs(claimed)).await.ok_or(NotDone::Dropped)??;
-        self.lineage(claimed)?;
+        let mut lineage = self.lineage(claimed)?;
         let mut judged = self.confirm(claimed)?;
         let finalizer_patch = if rule.needs_body() {
             let object = self.due_body(&mut judged).await?;
+            // Reading the body may have taken a request.
+            lineage = self.lineage(claimed)?;
             self.finalizer_patch(&object)
         } else {
             None
@@ -145,7 +147,7 @@ impl Run {
             is_confirmed: &|| self.confirm(claimed).is_ok(),
             is_due: &|fresh: &Object| self.finalizer_patch(fresh).is_none() && self.is_due(fresh),
             inputs: &inputs,
-            lineage: self.lineage(claimed)?,
+            lineage,
             trace_lineage: &|| self.lineage(claimed),
             survey: &survey,
         };
@@ -224,7 +226,7 @@ impl Run {
 
     /// Returns the index's copy of the whole object. With no such copy, it reads one and updates `candidate` to match.
     async fn body(&self, candidate: &mut Candidate) -> Result<Object, NotDone> {
-        if let Some(object) = candidate.body.as_deref().and_then(|body| serde_json::from_str(body).ok()) {
+        if let Some(object) = candidate.body.as_deref().and_then(|body| Object::parse(body.as_bytes()).ok()) {
             return Ok(object);
         }
         let resource = &self.rule().resource;

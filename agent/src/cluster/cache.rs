@@ -6,10 +6,13 @@ use std::{
 };
 
 use parking_lot::{Mutex, MutexGuard};
-use shipshape_core::object::{Object, ObjectKey, Resource};
+use shipshape_core::{
+    object::{Object, ObjectKey, Resource},
+    reach::Scope,
+};
 use tokio::sync::watch;
 
-use super::{Observer, Subscription, WatchFailed, WatchFailure, Watches};
+use super::{Cursor, Observer, Subscription, WatchFailed, WatchFailure, Watches};
 
 pub struct Cache<T> {
     inner: Arc<Inner<T>>,
@@ -25,6 +28,15 @@ pub struct Contents<T> {
     /// The objects that the list in progress has shown, if one is in progress.
     seen: Option<HashSet<ObjectKey>>,
     tap: Option<Tap<T>>,
+    index: Option<Arc<dyn Index<T>>>,
+}
+
+/// Something that is derived from all of a cache's objects. A change is a removal and then an addition.
+///
+/// The cache is locked meanwhile, so an index agrees with the objects for whoever holds that lock.
+pub trait Index<T>: Send + Sync {
+    fn add(&self, key: &ObjectKey, object: &T);
+    fn remove(&self, key: &ObjectKey, object: &T);
 }
 
 type Tap<T> = Box<dyn Fn(&ObjectKey, Option<&T>, &T) + Send + Sync>;
@@ -63,13 +75,35 @@ struct Inner<T> {
 impl<T: PartialEq + Send + 'static> Cache<T> {
     /// `changed` is signalled when a projection changes, when a list ends, and when the watch fails.
     pub fn new(watches: &Watches, resource: &Resource, project: fn(&Object) -> T, changed: watch::Sender<()>) -> Self {
-        let contents = Contents { objects: BTreeMap::new(), current: false, error: None, seen: None, tap: None };
+        let contents =
+            Contents { objects: BTreeMap::new(), current: false, error: None, seen: None, tap: None, index: None };
         let inner = Arc::new(Inner { project, contents: Mutex::new(contents), changed });
         Self { _subscription: watches.subscribe(resource, &inner), inner }
     }
 
     pub fn read(&self) -> MutexGuard<'_, Contents<T>> {
         self.inner.contents.lock()
+    }
+
+    /// Visits every object, and lets other tasks run and change the cache every few milliseconds.
+    pub async fn visit(&self, visit: impl FnMut(&ObjectKey, &T)) {
+        self.visit_within(&Scope::Everywhere, visit).await;
+    }
+
+    pub async fn visit_within(&self, scope: &Scope, mut visit: impl FnMut(&ObjectKey, &T)) {
+        let mut cursor = Cursor::over(scope);
+        while !cursor.advance(&self.read(), &mut visit) {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// A cache has one index.
+    pub fn set_index(&self, index: Arc<dyn Index<T>>) {
+        let mut contents = self.read();
+        for (key, object) in &contents.objects {
+            index.add(key, object);
+        }
+        contents.index = Some(index);
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -122,6 +156,12 @@ impl<T: PartialEq + Send> Observer for Inner<T> {
                 tap(&key, earlier, &projection);
             }
             let differs = earlier != Some(&projection);
+            if let Some(index) = contents.index.as_ref().filter(|_| differs) {
+                if let Some(earlier) = earlier {
+                    index.remove(&key, earlier);
+                }
+                index.add(&key, &projection);
+            }
             contents.objects.insert(key, projection);
             differs
         });
@@ -134,6 +174,9 @@ impl<T: PartialEq + Send> Observer for Inner<T> {
             if let Some(tap) = &contents.tap {
                 tap(&key, earlier.as_ref(), &(self.project)(object));
             }
+            if let Some((index, earlier)) = contents.index.as_ref().zip(earlier.as_ref()) {
+                index.remove(&key, earlier);
+            }
             earlier.is_some()
         });
     }
@@ -141,7 +184,11 @@ impl<T: PartialEq + Send> Observer for Inner<T> {
     fn end_list(&self) {
         self.update(|contents| {
             let seen = contents.seen.take().unwrap_or_default();
-            contents.objects.retain(|key, _| seen.contains(key));
+            for (key, gone) in contents.objects.extract_if(.., |key, _| !seen.contains(key)) {
+                if let Some(index) = &contents.index {
+                    index.remove(&key, &gone);
+                }
+            }
             contents.current = true;
             contents.error = None;
             true
@@ -162,7 +209,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cluster::testing::ScriptedServer;
+    use crate::cluster::{TimeSlice, testing::ScriptedServer};
 
     #[tokio::test]
     async fn a_tap_sees_every_state_of_an_object_down_to_its_last() {
@@ -178,5 +225,63 @@ mod tests {
         cache.inner.remove(&state(3));
 
         assert_eq!(*seen.lock(), [(None, 1), (Some(1), 2), (Some(2), 3)]);
+    }
+
+    fn named(namespace: &str, name: &str, generation: i64) -> Object {
+        Object(json!({"metadata": {"namespace": namespace, "name": name, "generation": generation}}))
+    }
+
+    #[derive(Default)]
+    struct Total(Mutex<i64>);
+
+    impl Index<i64> for Total {
+        fn add(&self, _: &ObjectKey, generation: &i64) {
+            *self.0.lock() += generation;
+        }
+
+        fn remove(&self, _: &ObjectKey, generation: &i64) {
+            *self.0.lock() -= generation;
+        }
+    }
+
+    #[tokio::test]
+    async fn an_index_follows_changes_removals_and_what_a_new_list_lacks() {
+        let (_server, api) = ScriptedServer::start();
+        let cache = Cache::new(&Watches::new(api), &Resource::pods(), Object::generation, watch::Sender::new(()));
+        cache.inner.upsert(&named("", "changed", 1));
+        let total = Arc::<Total>::default();
+        cache.set_index(total.clone());
+        cache.inner.upsert(&named("", "changed", 2));
+        cache.inner.upsert(&named("", "removed", 10));
+        cache.inner.upsert(&named("", "unlisted", 100));
+        cache.inner.remove(&named("", "removed", 11));
+        assert_eq!(*total.0.lock(), 102);
+
+        cache.inner.begin_list();
+        cache.inner.upsert(&named("", "changed", 2));
+        cache.inner.end_list();
+        assert_eq!(*total.0.lock(), 2);
+    }
+
+    #[tokio::test]
+    async fn a_slow_visit_lets_the_cache_change_and_meets_each_lasting_object_once() {
+        let (_server, api) = ScriptedServer::start();
+        let cache = Cache::new(&Watches::new(api), &Resource::pods(), Object::generation, watch::Sender::new(()));
+        for (namespace, name) in [("a", "before"), ("b", "1"), ("b", "2"), ("b", "3"), ("c", "after")] {
+            cache.inner.upsert(&named(namespace, name, 1));
+        }
+        let mut visited = vec![];
+        let visit_slowly = |key: &ObjectKey, _: &i64| {
+            visited.push(key.to_string());
+            let slice = TimeSlice::begin();
+            while !slice.is_over() {}
+        };
+        let remove_two = async {
+            cache.inner.remove(&named("b", "1", 1));
+            cache.inner.remove(&named("b", "2", 1));
+        };
+        let scope = Scope::Namespace("b".into());
+        futures::join!(cache.visit_within(&scope, visit_slowly), remove_two);
+        assert_eq!(visited, ["b/1", "b/3"]);
     }
 }

@@ -106,8 +106,7 @@ impl Health {
     }
 
     /// Asks for proofs for `span`. The watch is woken only if it was not giving them already.
-    fn want(&self, span: Duration) {
-        let now = Instant::now();
+    fn want(&self, now: Instant, span: Duration) {
         self.wanted_until.send_if_modified(|until| {
             let was_idle = *until <= now;
             *until = (now + span).max(*until);
@@ -115,10 +114,10 @@ impl Health {
         });
     }
 
-    fn is_current(&self) -> Result<bool, WatchFailed> {
+    fn is_current(&self, now: Instant) -> Result<bool, WatchFailed> {
         match &*self.state.borrow() {
             State::Unproven => Ok(false),
-            State::CurrentUntil(until) => Ok(*until > Instant::now()),
+            State::CurrentUntil(until) => Ok(*until > now),
             State::Forbidden | State::Stopped => Ok(true),
             State::Failed(cause) => Err(WatchFailed { plural: self.resource.plural.clone(), cause: cause.clone() }),
         }
@@ -155,13 +154,15 @@ impl Inputs {
 
     /// Whether each watch has delivered everything up to a few seconds ago. Call this before reading what they delivered.
     pub fn are_current(&self) -> bool {
-        self.0.iter().all(|health| health.is_current() == Ok(true))
+        let now = Instant::now();
+        self.0.iter().all(|health| health.is_current(now) == Ok(true))
     }
 
     /// Has the watches give proofs for that long.
     pub fn warm_for(&self, span: Duration) {
+        let now = Instant::now();
         for health in &self.0 {
-            health.want(span);
+            health.want(now, span);
         }
     }
 
@@ -185,6 +186,11 @@ impl Inputs {
 
     /// Waits until all the watches are current. The error names a watch that has failed.
     pub async fn prove(&self) -> Result<(), WatchFailed> {
+        // In a backlog, they nearly always are.
+        if self.are_current() {
+            self.warm_for(WANTED_FOR);
+            return Ok(());
+        }
         self.warm_during(async {
             while let Some(mut lagging) = self.find_lagging()? {
                 let _ = lagging.changed().await;
@@ -199,7 +205,7 @@ impl Inputs {
         let mut lagging = None;
         for health in &self.0 {
             let changes = health.state.subscribe();
-            if !health.is_current()? {
+            if !health.is_current(Instant::now())? {
                 lagging = Some(changes);
             }
         }

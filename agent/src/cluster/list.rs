@@ -49,15 +49,19 @@ impl Detail {
 }
 
 /// Lets other tasks run now and then, in a loop that may never have to wait.
-pub(super) struct TimeSlice(Instant);
+pub struct TimeSlice(Instant);
 
 impl TimeSlice {
     pub fn begin() -> Self {
         Self(Instant::now())
     }
 
+    pub fn is_over(&self) -> bool {
+        self.0.elapsed() > TIME_SLICE
+    }
+
     pub async fn yield_if_over(&mut self) {
-        if self.0.elapsed() > TIME_SLICE {
+        if self.is_over() {
             tokio::task::yield_now().await;
             *self = Self::begin();
         }

@@ -120,7 +120,7 @@ impl ListParser {
     }
 
     fn take_item(&mut self) -> serde_json::Result<Object> {
-        let object: Object = serde_json::from_slice(&self.item)?;
+        let object = Object::parse(&self.item)?;
         self.item_count += 1;
         self.item_bytes += self.item.len();
         self.item.clear();

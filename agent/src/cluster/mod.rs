@@ -10,11 +10,13 @@ mod api_error;
 mod cache;
 mod client;
 mod credentials;
+mod cursor;
 mod discovery;
 mod events;
 mod every_kind;
 mod follower;
 mod health;
+mod indexed_cache;
 mod install;
 mod lease;
 mod list;
@@ -34,17 +36,19 @@ pub mod webhooks;
 
 pub use api::Api;
 pub use api_error::{ApiError, Denier};
-pub use cache::{Cache, Contents, NotReady};
+pub use cache::{Cache, Contents, Index, NotReady};
 pub use client::kube_config;
+pub use cursor::{Cursor, drain_slice};
 pub use discovery::{
     DiscoveryError, Served, catalogue, describe_unknown, discover, has_status_subresource, minor_version,
 };
 pub use events::{Event, EventType};
 pub use every_kind::{BlindSpot, Blindness, EveryKind, KindsObserver, SightError};
 pub use health::{Inputs, WatchFailed};
+pub use indexed_cache::IndexedCache;
 pub use install::{contains, install};
 pub use lease::Lease;
-pub use list::Detail;
+pub use list::{Detail, TimeSlice};
 pub use observers::{Observer, WatchFailure};
 pub use owners::Owners;
 pub use paths::path;

@@ -29,23 +29,19 @@ struct KnownOwner {
     last_used: Instant,
 }
 
-/// A pod's owner that may have a controller of its own.
-struct Intermediate<'a> {
-    resource: Resource,
-    name: &'a str,
+/// Whether a pod's owner, a `Kind/name`, may have a controller of its own.
+fn is_intermediate(owner: &str) -> bool {
+    owner.starts_with("Job/") || owner.starts_with("ReplicaSet/")
 }
 
-impl<'a> Intermediate<'a> {
-    /// `owner` is a `Kind/name`.
-    fn parse(owner: &'a str) -> Option<Self> {
-        let (kind, name) = owner.split_once('/')?;
-        let resource = match kind {
-            "Job" => Resource::new("batch/v1", "Job", "jobs", true),
-            "ReplicaSet" => Resource::new("apps/v1", "ReplicaSet", "replicasets", true),
-            _ => return None,
-        };
-        Some(Self { resource, name })
-    }
+fn intermediate_path(owner: &ObjectKey) -> Option<String> {
+    let (kind, name) = owner.name.split_once('/')?;
+    let resource = match kind {
+        "Job" => Resource::new("batch/v1", "Job", "jobs", true),
+        "ReplicaSet" => Resource::new("apps/v1", "ReplicaSet", "replicasets", true),
+        _ => return None,
+    };
+    Some(path(&resource, &owner.namespace, name))
 }
 
 fn owner_key(namespace: &str, pod: &Pod) -> ObjectKey {
@@ -66,7 +62,7 @@ impl Owners {
 
     /// Like [`Self::workload`], for a pod that may have gone. `owner` is what its [`Pod::workload`] was.
     pub fn workload_above(&self, namespace: &str, owner: &str) -> Option<String> {
-        if Intermediate::parse(owner).is_none() {
+        if !is_intermediate(owner) {
             return Some(owner.into());
         }
         let mut known = self.known.lock();
@@ -75,9 +71,17 @@ impl Owners {
         Some(owner.workload.clone())
     }
 
+    /// Whether [`Self::workload`] would give `workload`. This is cheap enough to ask of every pod.
+    pub fn is_of(&self, namespace: &str, pod: &Pod, workload: &str) -> bool {
+        if is_intermediate(&pod.workload) {
+            return self.workload(namespace, pod).as_deref() == Some(workload);
+        }
+        pod.workload == workload
+    }
+
     /// Looks up every owner of these pods that is not known yet.
     pub async fn learn_all(&self, api: &Api, pods: &Cache<Pod>) {
-        let unknown = self.unknown_owners(pods);
+        let unknown = self.unknown_owners(pods).await;
         self.forget_unused();
         self.look_up_all(api, unknown).await;
     }
@@ -96,13 +100,14 @@ impl Owners {
         self.workload(namespace, pod)
     }
 
-    fn unknown_owners(&self, pods: &Cache<Pod>) -> Vec<ObjectKey> {
+    async fn unknown_owners(&self, pods: &Cache<Pod>) -> Vec<ObjectKey> {
         let mut unknown = vec![];
-        for (key, pod) in &pods.read().objects {
-            if self.workload(&key.namespace, pod).is_none() {
+        let note_if_unknown = |key: &ObjectKey, pod: &Pod| {
+            if is_intermediate(&pod.workload) && self.workload(&key.namespace, pod).is_none() {
                 unknown.push(owner_key(&key.namespace, pod));
             }
-        }
+        };
+        pods.visit(note_if_unknown).await;
         // The pods are in order of name, so those of one owner are mostly next to each other.
         unknown.dedup();
         unknown
@@ -114,8 +119,8 @@ impl Owners {
 
     /// An owner that has gone, or may not be read, is its own workload. After any other error it stays unknown.
     async fn look_up(&self, api: &Api, key: ObjectKey) {
-        let Some(owner) = Intermediate::parse(&key.name) else { return };
-        let found = match api.get(&path(&owner.resource, &key.namespace, owner.name)).await {
+        let Some(path) = intermediate_path(&key) else { return };
+        let found = match api.get(&path).await {
             Ok(found) => found,
             Err(error) if error.is_forbidden() => None,
             Err(_) => return,

@@ -13,8 +13,7 @@ use std::time::Duration;
 
 use futures::AsyncBufReadExt;
 use kube::core::Status;
-use serde::Deserialize;
-use shipshape_core::object::Object;
+use shipshape_core::object::{WatchEvent, WatchEventType};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
@@ -65,22 +64,6 @@ impl From<ApiError> for WatchError {
     fn from(error: ApiError) -> Self {
         if error.is_expired() { Self::Expired } else { Self::Api(error) }
     }
-}
-
-#[derive(Deserialize)]
-struct WatchEvent {
-    r#type: EventType,
-    object: Object,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-enum EventType {
-    Added,
-    Modified,
-    Deleted,
-    Bookmark,
-    Error,
 }
 
 /// The resourceVersion that the collection had at some moment.
@@ -225,7 +208,7 @@ impl<'a> WatchStream<'a> {
             if read.map_err(ApiError::from)? == 0 {
                 return if sent.elapsed() < SHORTEST_LIFE { Err(WatchError::CutOff) } else { Ok(()) };
             }
-            let event = serde_json::from_slice(&line).map_err(ApiError::not_json)?;
+            let event = WatchEvent::parse(&line).map_err(ApiError::not_json)?;
             self.deliver(event)?;
             time_slice.yield_if_over().await;
         }
@@ -233,15 +216,15 @@ impl<'a> WatchStream<'a> {
 
     fn deliver(&mut self, WatchEvent { r#type, object }: WatchEvent) -> Result<(), ApiError> {
         match r#type {
-            EventType::Added | EventType::Modified => self.observers.upsert(&object),
-            EventType::Deleted => self.observers.remove(&object),
-            EventType::Bookmark => {}
-            EventType::Error => {
+            WatchEventType::Added | WatchEventType::Modified => self.observers.upsert(&object),
+            WatchEventType::Deleted => self.observers.remove(&object),
+            WatchEventType::Bookmark => {}
+            WatchEventType::Error => {
                 let status: Status = serde_json::from_value(object.0).map_err(ApiError::not_json)?;
                 return Err(status.into());
             }
         }
-        if !matches!(r#type, EventType::Bookmark) {
+        if !matches!(r#type, WatchEventType::Bookmark) {
             self.last_event = Some(Instant::now());
         }
         object.resource_version().clone_into(&mut self.version);

@@ -77,8 +77,7 @@ impl DueStep<'_> {
     }
 
     fn subject(&self) -> Subject {
-        let name = if self.is_disruptive() { self.pod.workload.clone() } else { format!("Pod/{}", self.key.name) };
-        Subject { namespace: self.key.namespace.clone(), name }
+        if self.is_disruptive() { Subject::workload(self.key, self.pod) } else { Subject::pod(self.key) }
     }
 
     /// A restart is not debited from a PodDisruptionBudget, which may cover other workloads too. So a restart must be
@@ -95,6 +94,16 @@ struct Subject {
     namespace: CompactString,
     /// Such as `Deployment/web` or `Pod/web-0`.
     name: String,
+}
+
+impl Subject {
+    fn pod(key: &ObjectKey) -> Self {
+        Self { namespace: key.namespace.clone(), name: format!("Pod/{}", key.name) }
+    }
+
+    fn workload(key: &ObjectKey, pod: &Pod) -> Self {
+        Self { namespace: key.namespace.clone(), name: pod.workload.clone() }
+    }
 }
 
 /// Pauses that grow from [`SHORTEST_PAUSE`].
@@ -232,12 +241,26 @@ impl Attempts {
     fn may_start(&self, subject: &Subject, due: DueStep) -> bool {
         let mut disruptions = self.by_subject.values().filter_map(|attempt| attempt.disruption.as_ref());
         self.by_subject.get(subject).is_none_or(Attempt::is_ready)
-            && self.has_room_for(due)
+            && self.has_room_for(due.is_raise())
             && !(due.is_disruptive() && disruptions.any(|other| due.clashes_with(other)))
     }
 
-    fn has_room_for(&self, due: DueStep) -> bool {
-        let is_raise = due.is_raise();
+    /// Whether a change to the pod or to its workload is under way, or has only just ended.
+    pub fn is_busy_with(&self, key: &ObjectKey, pod: &Pod) -> bool {
+        let subjects = [Subject::pod(key), Subject::workload(key, pod)];
+        subjects.iter().filter_map(|subject| self.by_subject.get(subject)).any(|attempt| !attempt.is_ready())
+    }
+
+    pub fn has_room_for_raise(&self) -> bool {
+        self.has_room_for(true)
+    }
+
+    /// Frees the places of the changes that have ended, without waiting for any.
+    pub fn note_ended(&mut self) {
+        std::future::poll_fn(|context| self.poll_actions(context)).now_or_never();
+    }
+
+    fn has_room_for(&self, is_raise: bool) -> bool {
         self.under_way.values().filter(|other| **other == is_raise).count() < MOST_UNDER_WAY
     }
 
@@ -268,16 +291,17 @@ impl Attempts {
     /// Polls every action, and is ready if any has ended.
     fn poll_actions(&mut self, context: &mut task::Context) -> Poll<()> {
         let mut progress = Poll::Pending;
-        for (subject, attempt) in &mut self.by_subject {
-            let Some(under_way) = &mut attempt.under_way else { continue };
-            let Poll::Ready(acted) = under_way.poll_unpin(context) else { continue };
-            self.under_way.remove(subject);
+        self.under_way.retain(|subject, _| {
+            let Some(attempt) = self.by_subject.get_mut(subject) else { return false };
+            let Some(under_way) = &mut attempt.under_way else { return false };
+            let Poll::Ready(acted) = under_way.poll_unpin(context) else { return true };
             if acted.is_ok() {
                 self.succeeded.insert(attempt.policy.key.clone());
             }
             attempt.end(acted);
             progress = Poll::Ready(());
-        }
+            false
+        });
         progress
     }
 }

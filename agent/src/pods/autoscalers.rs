@@ -3,7 +3,7 @@
 //! No pod waits for this module. A utilisation target holds its pods' CPU for as long as the watch shows it.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -12,9 +12,9 @@ use futures::FutureExt;
 use shipshape_core::{
     object::ObjectKey,
     pods::{Node, Pod},
-    reach::Scope,
     rightsizing::{Autoscaler, Edit, Hold, Verdict},
 };
+use shipshape_crds::Spec;
 use tokio::time::Instant;
 
 use super::{
@@ -33,8 +33,12 @@ use crate::{
 const MOST_UNDER_WAY: usize = 16;
 const RETRY_AFTER: Duration = Duration::from_secs(15);
 
+pub fn edits_autoscalers(policy: &Policy) -> bool {
+    matches!(&policy.spec, Spec::Rightsizing(spec) if spec.revert || spec.adjusts_autoscalers())
+}
+
 /// What a policy makes of one HPA.
-struct Judged {
+pub struct Judged {
     key: ObjectKey,
     /// The `Kind/name` of the workload that it scales.
     workload: String,
@@ -84,19 +88,8 @@ impl Adjustments {
     }
 
     /// Starts the policy's edits that can start, and adds the state of its HPAs to the tally.
-    pub fn reconcile(
-        &mut self,
-        claimant: AdvicePolicy,
-        running: &[Arc<Policy>],
-        scope: &Scope,
-        survey: &Survey,
-        tally: &mut PodTally,
-    ) {
+    pub fn reconcile(&mut self, claimant: AdvicePolicy, judged: Vec<Judged>, survey: &Survey, tally: &mut PodTally) {
         let AdvicePolicy { policy, spec } = claimant;
-        if !spec.revert && !spec.adjusts_autoscalers() {
-            return;
-        }
-        let judged = self.sizer.judge_autoscalers(claimant, running, scope, survey);
         let due: HashSet<&ObjectKey> =
             judged.iter().filter(|one| matches!(one.verdict, Verdict::Edit(_))).map(|one| &one.key).collect();
         self.by_autoscaler.retain(|key, attempt| !Arc::ptr_eq(&attempt.policy, policy) || due.contains(key));
@@ -197,7 +190,10 @@ impl PlannedEdit {
         if sizer.why_stopped(&survey).is_some() {
             return None;
         }
-        let judged = sizer.judge_autoscalers(claimant, &running, &Scope::Namespace(key.namespace.to_string()), &survey);
+        let workload = ObjectKey { namespace: key.namespace.clone(), name: self.workload.as_str().into() };
+        let neighbours = survey.pods.in_namespace(&key.namespace);
+        let replicas = neighbours.filter(|(_, pod)| sizer.context.owners.is_of(&key.namespace, pod, &self.workload));
+        let judged = sizer.judge_autoscalers(claimant, &running, &workload, replicas);
         match judged.into_iter().find(|one| one.key == *key && one.autoscaler == self.autoscaler)?.verdict {
             Verdict::Edit(edit) => Some(edit),
             _ => None,
@@ -213,33 +209,23 @@ impl Sizer {
         survey.closure.as_ref().map(ToString::to_string)
     }
 
-    /// Judges the HPAs of the workloads that the policy governs within `scope`.
-    fn judge_autoscalers(
+    /// Judges the HPAs of a workload, if the policy governs it. A revert also reaches a workload that has no live pod.
+    pub(super) fn judge_autoscalers<'a>(
         &self,
         claimant: AdvicePolicy,
         running: &[Arc<Policy>],
-        scope: &Scope,
-        survey: &Survey,
+        workload: &ObjectKey,
+        replicas: impl Iterator<Item = (&'a ObjectKey, &'a Pod)>,
     ) -> Vec<Judged> {
-        let mut by_workload = BTreeMap::<ObjectKey, Vec<(&ObjectKey, &Pod)>>::new();
-        for (key, pod) in survey.within(scope).filter(|(_, pod)| pod.is_live()) {
-            if let Some(workload) = self.context.workload_key(key, pod) {
-                by_workload.entry(workload).or_default().push((key, pod));
-            }
+        let live: Vec<_> = replicas.filter(|(_, pod)| pod.is_live()).collect();
+        if live.is_empty()
+            && claimant.spec.revert
+            && let Some(template) = self.workloads().template(workload)
+        {
+            let nameless = ObjectKey { namespace: workload.namespace.clone(), name: "".into() };
+            return self.judge_workload(claimant, running, workload, &[(&nameless, &template)]);
         }
-        let mut judged = vec![];
-        for (workload, replicas) in &by_workload {
-            judged.extend(self.judge_workload(claimant, running, workload, replicas));
-        }
-        if claimant.spec.revert {
-            let has_no_pod =
-                |workload: &ObjectKey| scope.contains(&workload.namespace) && !by_workload.contains_key(workload);
-            for (workload, template) in self.workloads().templates(has_no_pod) {
-                let nameless = ObjectKey { namespace: workload.namespace.clone(), name: "".into() };
-                judged.extend(self.judge_workload(claimant, running, &workload, &[(&nameless, &template)]));
-            }
-        }
-        judged
+        self.judge_workload(claimant, running, workload, &live)
     }
 
     fn judge_workload(

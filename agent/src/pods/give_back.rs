@@ -3,20 +3,19 @@
 //! Every second counts, since the HPA doubles the replicas meanwhile. So this needs neither advice nor a permit, and goes
 //! on during a freeze, after an opt-out, and when the policy has been paused or deleted. Only a halt stops it.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use shipshape_core::{
     object::ObjectKey,
     pods::{self, Node, Plan, Pod, Step},
 };
-use shipshape_crds::PolicyKey;
 
 use super::{
     Sizer,
     attempts::{Attempts, Delay, DueStep},
     change::PlannedChange,
     reach::follows_advice,
-    rollbacks::{Outstanding, OutstandingRollbacks},
+    rollbacks::Outstanding,
     survey::Survey,
     trials::blame,
 };
@@ -32,7 +31,7 @@ pub struct GiveBack {
 }
 
 /// The mark of the policy that last sized the pod. One that was only raised has no mark of a lowering.
-fn sized_by(pod: &Pod) -> Option<&str> {
+pub(super) fn sized_by(pod: &Pod) -> Option<&str> {
     let of_resize = pod.resized.as_ref().map(|resized| resized.policy.as_str());
     of_resize.or(pod.lowered.as_ref().map(|lowered| lowered.policy.as_str()))
 }
@@ -66,68 +65,52 @@ impl Sizer {
         Some(GiveBack { policy, plan, reason })
     }
 
-    /// The pods that have followed advice, in the namespaces that have an HPA.
-    fn advised_pods_near_autoscalers<'a>(&self, survey: &'a Survey) -> Vec<(&'a ObjectKey, &'a Pod)> {
-        let namespaces = self.workloads().autoscaled_namespaces();
-        let pods = survey.pods.objects.iter();
-        pods.filter(|(key, pod)| pod.original.is_some() && namespaces.contains(key.namespace.as_str())).collect()
+    /// Whether the pod has followed advice, and its namespace has an HPA.
+    fn is_advised_near_autoscaler(&self, key: &ObjectKey, pod: &Pod) -> bool {
+        pod.original.is_some() && self.workloads().has_autoscaler_in(&key.namespace)
     }
 
-    /// The deleted policies that have sized a pod which an HPA may yet misread. While that is not known, it is all of them.
-    pub(super) fn departed_with_autoscaled_pods(&self, survey: &Survey) -> HashSet<PolicyKey> {
-        let mut departed = self.trials.departed.policies();
-        departed.retain(|policy| follows_advice(policy));
-        if !departed.is_empty() && self.workloads().check().is_ok() {
-            let may_be_misread = |key: &ObjectKey, pod: &Pod| {
-                self.context.workload_key(key, pod).is_none_or(|workload| {
-                    self.workloads().ruling(&[], key, &workload.name, pod).autoscalers.may_misread(pod)
-                })
-            };
-            let pods = self.advised_pods_near_autoscalers(survey);
-            departed.retain(|policy| {
-                let mark = policy.mark();
-                let mut own = pods.iter().filter(|(_, pod)| pod.is_live() && sized_by(pod) == Some(mark.as_str()));
-                own.any(|&(key, pod)| may_be_misread(key, pod))
-            });
-        }
-        departed.iter().map(|policy| policy.key.clone()).collect()
+    /// Whether an HPA may yet misread a size that advice has given the pod.
+    pub(super) fn may_be_misread(&self, key: &ObjectKey, pod: &Pod) -> bool {
+        let is_scaled =
+            |workload: ObjectKey| self.workloads().ruling(&[], key, &workload.name, pod).autoscalers.may_misread(pod);
+        pod.is_live()
+            && self.is_advised_near_autoscaler(key, pod)
+            && self.context.workload_key(key, pod).is_none_or(is_scaled)
     }
 
-    /// Starts every such change that can start, and adds them all to `outstanding`. A pod's rollback goes first.
+    pub(super) fn may_have_to_give_back(&self, running: &[Arc<Policy>]) -> bool {
+        let departed = self.trials.departed.policies();
+        running.iter().chain(&departed).any(|policy| follows_advice(policy)) && self.workloads().check().is_ok()
+    }
+
+    /// Starts the change if the pod needs one and it can start. Returns `None` if the pod needs none.
     pub(super) fn give_back(
         self: &Arc<Self>,
         attempts: &mut Attempts,
         nodes: &Arc<Cache<Node>>,
         running: &[Arc<Policy>],
         survey: &Survey,
-        outstanding: &mut OutstandingRollbacks,
-    ) {
-        let departed = self.trials.departed.policies();
-        if !running.iter().chain(&departed).any(|policy| follows_advice(policy)) || self.workloads().check().is_err() {
-            return;
+        key: &ObjectKey,
+        pod: &Pod,
+    ) -> Option<Outstanding> {
+        if !self.is_advised_near_autoscaler(key, pod) {
+            return None;
         }
-        for (key, pod) in self.advised_pods_near_autoscalers(survey) {
-            if outstanding.contains_key(key) {
-                continue;
+        let GiveBack { policy, plan, reason } = &self.plan_give_back(running, survey, key, pod)?;
+        let mut is_changing = false;
+        let delay = match plan {
+            Plan::Settled => return None,
+            Plan::Waiting(wait) => Delay::Waiting(wait.to_string()),
+            Plan::Blocked(blocker) => Delay::Failing(format!("{reason}, but {blocker}")),
+            Plan::Act(_) if self.executor.permits().is_halted() => Delay::Waiting("the cluster is halted".into()),
+            Plan::Act(step) => {
+                let due = DueStep { policy, key, pod, step };
+                let delay = attempts.try_now(due, survey, || PlannedChange::new(self, nodes, due, survey).start());
+                is_changing = !matches!(delay, Some(Delay::Failing(_)));
+                delay.unwrap_or_else(|| Delay::Waiting(step.reason.clone()))
             }
-            let Some(GiveBack { policy, plan, reason }) = &self.plan_give_back(running, survey, key, pod) else {
-                continue;
-            };
-            let mut is_changing = false;
-            let delay = match plan {
-                Plan::Settled => continue,
-                Plan::Waiting(wait) => Delay::Waiting(wait.to_string()),
-                Plan::Blocked(blocker) => Delay::Failing(format!("{reason}, but {blocker}")),
-                Plan::Act(_) if self.executor.permits().is_halted() => Delay::Waiting("the cluster is halted".into()),
-                Plan::Act(step) => {
-                    let due = DueStep { policy, key, pod, step };
-                    let delay = attempts.try_now(due, survey, || PlannedChange::new(self, nodes, due, survey).start());
-                    is_changing = !matches!(delay, Some(Delay::Failing(_)));
-                    delay.unwrap_or_else(|| Delay::Waiting(step.reason.clone()))
-                }
-            };
-            outstanding
-                .insert(key.clone(), Outstanding { policy: policy.key.clone(), is_changing, delay, starved: None });
-        }
+        };
+        Some(Outstanding { policy: policy.key.clone(), is_changing, delay, starved: None })
     }
 }

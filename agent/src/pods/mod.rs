@@ -2,7 +2,7 @@
 //!
 //! Each pass of `reconcile` goes through these steps:
 //!
-//! 1. `survey` takes a snapshot of the pods and nodes.
+//! 1. `survey` takes a snapshot of the pods and nodes, with the sums that `census` keeps.
 //! 2. `trials` judges the pods that have been lowered, and `rollbacks` puts back those of a workload that was harmed.
 //!    `give_back` does the same for pods whose size a HorizontalPodAutoscaler would misread.
 //! 3. `claims` says what each policy wants of each pod, with the help of `reach`, `workloads` and `governed`.
@@ -10,10 +10,11 @@
 //!    `autoscalers` does both for changes to HorizontalPodAutoscalers.
 //! 5. `tally` and `status` make each policy's report, and `troubles` tells the hub what has gone wrong.
 //!
-//! `preview` answers `plan` and `explain` from a survey and the claims.
+//! `schedule` decides when the next pass begins. `preview` answers `plan` and `explain` from a survey and the claims.
 
 mod attempts;
 mod autoscalers;
+mod census;
 mod change;
 mod claims;
 mod error;
@@ -24,6 +25,7 @@ mod reach;
 mod reconcile;
 mod rights;
 mod rollbacks;
+mod schedule;
 mod starvation;
 mod status;
 mod survey;
@@ -35,50 +37,41 @@ mod troubles;
 mod workloads;
 
 use std::{
-    cell::OnceCell,
     collections::HashMap,
-    convert::Infallible,
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
+use census::Census;
 pub use error::{NotReady, SizingError};
 use parking_lot::Mutex;
 pub use reach::{AdvicePolicy, Context, FixedSizePolicy, advice_policies, trial_period};
-use reconcile::Reconciler;
 use rights::Rights;
 use shipshape_core::{
     object::{ObjectKey, Resource},
-    pods::{Node, Pod},
+    pods::{Node, Nodes, Pod},
 };
 use shipshape_proto::v1::SizingTrouble;
 use starvation::Starvation;
 use survey::Survey;
-pub use survey::occupied_nodes;
 use tokio::{sync::watch, time::Instant};
 use trials::Trials;
 pub use trials::{Shard, blame, policy_record_key};
 pub use workloads::Workloads;
 
 use crate::{
-    cluster::{Cache, Watches, minor_version},
+    cluster::{Cache, Contents, Watches, minor_version},
     executor::Executor,
     policies::Policies,
     policy::Policy,
 };
-
-/// Changes to pods that come this close together share one pass.
-const COALESCE: Duration = Duration::from_millis(200);
-/// While some pod does not have its size, or follows advice, there is a pass this often for the sake of deadlines.
-const RECHECK: Duration = Duration::from_secs(5);
-/// The API server's version is read again after this time, because a cluster may be upgraded under a running agent.
-const VERSION_LIFETIME: Duration = Duration::from_secs(300);
 
 pub type Pods = Arc<Cache<Pod>>;
 
 pub struct Sizer {
     pub context: Context,
     pub pods: Pods,
+    census: Arc<Census>,
     policies: Arc<Policies>,
     executor: Arc<Executor>,
     watches: Arc<Watches>,
@@ -105,9 +98,12 @@ impl Sizer {
     pub fn new(context: Context, watches: Arc<Watches>, policies: Arc<Policies>, executor: Arc<Executor>) -> Arc<Self> {
         let changed = watch::Sender::new(());
         let pods = Arc::new(Cache::new(&watches, &Resource::pods(), Pod::of, changed.clone()));
+        let census = Arc::<Census>::default();
+        pods.set_index(census.clone());
         Arc::new(Self {
             context,
             pods,
+            census,
             policies,
             executor,
             watches,
@@ -137,6 +133,11 @@ impl Sizer {
         let nodes = Arc::new(Cache::new(&self.watches, &Resource::nodes(), Node::of, self.changed.clone()));
         *shared = Arc::downgrade(&nodes);
         nodes
+    }
+
+    /// The nodes, each with the load of its pods.
+    pub fn occupied_nodes(&self, nodes: &Contents<Node>) -> Nodes {
+        self.census.occupied_nodes(nodes)
     }
 
     /// Looks up the workloads of the pods whose owner references do not show them.
@@ -173,7 +174,7 @@ impl Sizer {
         pods.check_current::<SizingError>("pods")?;
         nodes.check_current::<SizingError>("nodes")?;
         let version = self.version.lock().ok_or(SizingError::UnknownVersion)?;
-        let occupied = occupied_nodes(&nodes, &pods);
+        let occupied = self.occupied_nodes(&nodes);
         Ok(Survey {
             now: self.context.api.now(),
             pods,
@@ -182,69 +183,7 @@ impl Sizer {
             has_webhook: self.context.config.webhook.is_some(),
             closure: self.policies.closure(),
             draft_advice: None,
-            replicas: OnceCell::new(),
+            replicas: self.census.replicas(),
         })
-    }
-
-    /// With no policy that sizes pods, nothing is watched for harm, and nothing is in trouble.
-    async fn rest(&self) {
-        self.context.throttling.closely_watched.send_if_modified(|watched| !std::mem::take(watched).is_empty());
-        if self.policies.is_whole() {
-            self.lift_stops(&[]);
-            self.publish_troubles(&[], vec![]);
-            self.trials.records.save(&self.context).await;
-        }
-    }
-
-    pub async fn run(self: &Arc<Self>) -> Infallible {
-        let mut running = self.policies.running();
-        let mut changes = self.changed.subscribe();
-        let mut absent_pods = self.executor.absent_pods();
-        let mut advice = self.context.advice.subscribe();
-        let mut closures = self.executor.permits().closures();
-        let mut throttling = self.context.throttling.measurements.subscribe();
-        let mut reconciler = None;
-        let mut policies = vec![];
-        loop {
-            let before = std::mem::replace(&mut policies, running.borrow_and_update().clone());
-            policies.retain(|policy| reach::sizes_pods(policy));
-            self.trials.departed.note(&before, &policies, self.context.api.now());
-            let has_departed = !self.trials.departed.is_empty();
-            if policies.is_empty() && !has_departed {
-                reconciler = None;
-                self.rest().await;
-                // The set may become known without any change to the policies that run.
-                let _ = tokio::time::timeout(RECHECK, running.changed()).await;
-                continue;
-            }
-            let reconciler = reconciler.get_or_insert_with(|| Reconciler::new(self.clone()));
-            // An upgrade matters only if it may spare some pod a disruption.
-            self.learn_version(if reconciler.wants_disruption { VERSION_LIFETIME } else { Duration::MAX }).await;
-            changes.mark_unchanged();
-            advice.mark_unchanged();
-            let follows_advice = policies.iter().any(|policy| reach::follows_advice(policy));
-            // A lookup that hangs must not hold a rollback up. The pods that it is for wait for the next pass.
-            let unreviewed: Vec<&Policy> = policies.iter().map(Arc::as_ref).collect();
-            let owners = tokio::time::timeout(RECHECK, self.learn_owners());
-            let rights = tokio::time::timeout(RECHECK, self.learn_rights(&unreviewed));
-            let (_, reviewed) = tokio::join!(owners, rights);
-            let lacks_rights = reviewed.unwrap_or(true);
-            let absent = absent_pods.borrow_and_update().clone();
-            let is_settled = reconciler.pass(&policies, &absent).await;
-            let pods_changed = async {
-                let _ = changes.changed().await;
-                tokio::time::sleep(COALESCE).await;
-            };
-            tokio::select! {
-                _ = running.changed() => {}
-                _ = absent_pods.changed() => {}
-                _ = closures.changed() => {}
-                _ = advice.changed() => {}
-                _ = throttling.changed() => {}
-                () = pods_changed => {}
-                () = reconciler.changed() => {}
-                () = tokio::time::sleep(RECHECK), if !is_settled || follows_advice || has_departed || lacks_rights => {}
-            }
-        }
     }
 }

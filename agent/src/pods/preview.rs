@@ -17,17 +17,16 @@ use super::{
     reach::{follows_advice, is_dry_run, sizes_pods},
     survey::Survey,
 };
-use crate::{advice_cache::AdviceByWorkload, policy::Policy};
+use crate::policy::Policy;
 
 const MOST_EXAMPLES: usize = 5;
 
 impl Sizer {
     /// Waits for the first lists, and then calls `read` with a survey and with the policy's scope or the reason why
-    /// the policy cannot run. It fails only if no survey can be made. `draft_advice` takes the place of the hub's.
+    /// the policy cannot run. It fails only if no survey can be made.
     async fn with_survey<T>(
         &self,
         policy: &Policy,
-        draft_advice: Option<Arc<AdviceByWorkload>>,
         read: impl Fn(&Survey, Result<Scope, SizingError>) -> T,
     ) -> Result<T, SizingError> {
         let nodes = self.watch_nodes();
@@ -41,14 +40,11 @@ impl Sizer {
             }
             let scope = self.scope(policy);
             match self.survey(&nodes) {
-                Ok(mut survey) => {
-                    survey.draft_advice = draft_advice.clone();
-                    match scope {
-                        Ok(scope) => return Ok(read(&survey, Ok(scope))),
-                        Err(NotReady::Failed(error)) => return Ok(read(&survey, Err(error))),
-                        Err(NotReady::TooSoon) => {}
-                    }
-                }
+                Ok(survey) => match scope {
+                    Ok(scope) => return Ok(read(&survey, Ok(scope))),
+                    Err(NotReady::Failed(error)) => return Ok(read(&survey, Err(error))),
+                    Err(NotReady::TooSoon) => {}
+                },
                 Err(NotReady::Failed(error)) => return Err(error),
                 Err(NotReady::TooSoon) => {}
             }
@@ -61,7 +57,7 @@ impl Sizer {
         let running = self.policies.running().borrow().clone();
         let mut explanations = vec![];
         for policy in running.iter().filter(|policy| sizes_pods(policy)) {
-            let explanation = self.with_survey(policy, None, |survey, scope| {
+            let explanation = self.with_survey(policy, |survey, scope| {
                 let decision = match scope {
                     Ok(scope) if scope.contains(&key.namespace) => self.decide(policy, &running, survey, key),
                     Ok(_) => None,
@@ -82,11 +78,11 @@ impl Sizer {
         let running = self.policies.running().borrow().clone();
         let mut explanations = vec![];
         for policy in running.iter().filter(|policy| follows_advice(policy)) {
-            let decisions = self.with_survey(policy, None, |survey, scope| {
+            let decisions = self.with_survey(policy, |survey, scope| {
                 let decisions: BTreeSet<Decision> = survey
                     .pods
                     .in_namespace(namespace)
-                    .filter(|(_, pod)| self.context.owners.workload(namespace, pod).as_deref() == Some(workload))
+                    .filter(|(_, pod)| self.context.owners.is_of(namespace, pod, workload))
                     .filter_map(|(key, _)| self.decide(policy, &running, survey, key))
                     .collect();
                 match scope {

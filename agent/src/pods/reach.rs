@@ -65,6 +65,10 @@ pub fn follows_advice(policy: &Policy) -> bool {
     matches!(policy.spec, Spec::Rightsizing(_))
 }
 
+pub fn resizes_by_advice(policy: &Policy) -> bool {
+    matches!(&policy.spec, Spec::Rightsizing(spec) if spec.resizes())
+}
+
 pub fn is_dry_run(policy: &Policy) -> bool {
     matches!(&policy.spec, Spec::PodResources(spec) if spec.dry_run)
 }

@@ -2,7 +2,11 @@
 //!
 //! This needs only the watches of pods and nodes. It goes on without advice, and during a freeze or a halt.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use shipshape_core::{
     object::{ObjectKey, Resource},
@@ -34,7 +38,7 @@ pub struct Outstanding {
     pub starved: Option<StarvedPod>,
 }
 
-pub type OutstandingRollbacks = HashMap<ObjectKey, Outstanding>;
+pub type OutstandingRollbacks = BTreeMap<ObjectKey, Outstanding>;
 
 /// What the rollbacks of one pass are about to take, by node. If two counted on the same room, the kubelet would defer one.
 #[derive(Default)]
@@ -110,8 +114,11 @@ impl Sizer {
         let holds = self.trials.records.holds(survey.now);
         let mut namespaces: Vec<&str> = holds.iter().map(|(workload, _)| workload.namespace.as_str()).collect();
         namespaces.dedup();
-        let mut pods: Vec<_> = namespaces.into_iter().flat_map(|name| survey.pods.in_namespace(name)).collect();
-        pods.sort_by_key(|(_, pod)| !self.shows_harm(pod));
+        let held: HashSet<&str> = holds.iter().map(|(workload, _)| workload.name.as_str()).collect();
+        let may_be_held = |pod: &Pod| pod.lowered.as_ref().is_some_and(|lowered| held.contains(&*lowered.workload));
+        let neighbours = namespaces.into_iter().flat_map(|name| survey.pods.in_namespace(name));
+        let mut pods: Vec<_> = neighbours.filter(|(_, pod)| may_be_held(pod)).collect();
+        pods.sort_by_cached_key(|(_, pod)| !self.shows_harm(pod));
         let mut room = ContestedRoom::default();
         for (key, pod) in pods {
             let Some(policy) = &self.guardian(running, survey, key, pod) else { continue };

@@ -6,21 +6,26 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 use shipshape_core::{
+    object::ObjectKey,
     pods::{Pod, Vitals},
-    reach::Scope,
 };
 use shipshape_crds::{
     pod_resources::{Harm, PodResourceStatus},
     status,
 };
 
-use super::{survey::Survey, tally::PodTally};
+use super::tally::PodTally;
 use crate::{
     policies::Policies,
     policy::{Policy, Report},
 };
 
-const MOST_LISTED_PODS: usize = 50;
+/// What one pass has seen of the pods that a policy has resized.
+#[derive(Default)]
+pub struct HarmSearch {
+    baselines: HashMap<String, Vitals>,
+    first_harm: Option<String>,
+}
 
 pub struct PolicyStatus {
     fields: PodResourceStatus,
@@ -56,49 +61,43 @@ impl PolicyStatus {
     }
 
     /// Lists the managed pods. The time of the last reconciliation moves only if something has happened.
-    pub fn update_pods(&mut self, tally: &PodTally, has_changed_pod: bool, survey: &Survey) {
-        let listed: Vec<String> =
-            tally.managed.iter().take(MOST_LISTED_PODS).map(|managed| managed.key.to_string()).collect();
-        if has_changed_pod || self.fields.managed_pods != listed || self.fields.last_reconciled.is_none() {
-            self.fields.last_reconciled = Some(status::time(survey.now));
+    pub fn update_pods(&mut self, tally: &PodTally, has_changed_pod: bool, now: Timestamp) {
+        if has_changed_pod || self.fields.managed_pods != tally.listed || self.fields.last_reconciled.is_none() {
+            self.fields.last_reconciled = Some(status::time(now));
         }
-        self.fields.managed_pods = listed;
-        self.fields.managed_pod_count = tally.managed.len() as u64;
+        self.fields.managed_pods.clone_from(&tally.listed);
+        self.fields.managed_pod_count = tally.managed;
     }
 
-    /// Looks for a pod that has suffered under this revision. The first harm stays until there is another revision.
-    pub fn update_harm(&mut self, policy: &Policy, scope: &Scope, tally: &PodTally, survey: &Survey) {
-        let mut earlier_baselines = std::mem::take(&mut self.baselines);
+    /// Looks whether a pod that the policy has resized has suffered under this revision.
+    pub fn look_for_harm(&self, policy: &Policy, key: &ObjectKey, pod: &Pod, has_size: bool, search: &mut HarmSearch) {
+        let symptom = if pod.resized.as_ref().is_some_and(|resized| resized.revision == policy.revision) {
+            pod.harm()
+        } else if has_size {
+            let earlier = self.baselines.get(&pod.uid).filter(|_| self.revision == policy.revision);
+            let baseline = earlier.copied().unwrap_or_else(|| pod.fresh_start());
+            search.baselines.insert(pod.uid.clone(), baseline);
+            pod.harm_since(baseline)
+        } else {
+            None
+        };
+        if let Some(symptom) = symptom {
+            search.first_harm.get_or_insert_with(|| format!("pod {key} {symptom} after it was resized"));
+        }
+    }
+
+    /// The first harm stays until there is another revision.
+    pub fn update_harm(&mut self, policy: &Policy, tally: &PodTally, search: HarmSearch, now: Timestamp) {
         if self.revision != policy.revision {
-            earlier_baselines.clear();
             self.revision = policy.revision;
             self.revision_began = None;
         }
-        self.revision_began.get_or_insert(survey.now);
+        self.revision_began.get_or_insert(now);
+        self.baselines = search.baselines;
         self.fields.harm.take_if(|harm| harm.revision != policy.revision);
         if self.fields.harm.is_none() {
-            self.fields.harm =
-                tally.harm_of_revision(policy).map(|message| Harm { revision: policy.revision, message });
-        }
-        let mark = policy.mark();
-        // This looks beyond the managed pods, because one that was killed may have finished and so not be selected.
-        for (key, pod) in survey.within(scope) {
-            let Some(resized) = pod.resized.as_deref().filter(|resized| resized.policy == mark) else { continue };
-            let symptom = if resized.revision == policy.revision {
-                pod.harm()
-            } else if tally.settled.contains(&*pod.uid) {
-                let baseline = earlier_baselines.remove(&pod.uid).unwrap_or_else(|| pod.fresh_start());
-                self.baselines.insert(pod.uid.clone(), baseline);
-                pod.harm_since(baseline)
-            } else {
-                None
-            };
-            if self.fields.harm.is_none()
-                && let Some(symptom) = symptom
-            {
-                let message = format!("pod {key} {symptom} after it was resized");
-                self.fields.harm = Some(Harm { revision: policy.revision, message });
-            }
+            let message = tally.harm_of_revision(policy).or(search.first_harm);
+            self.fields.harm = message.map(|message| Harm { revision: policy.revision, message });
         }
     }
 

@@ -1,13 +1,9 @@
 //! What one pass has found of one policy's pods, and the phase and message that follow from it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use shipshape_core::{object::ObjectKey, pods::Pod, trial::Harm};
-use shipshape_crds::{
-    Spec,
-    rightsizing::{Mode, RightsizingSpec},
-    status::Phase,
-};
+use shipshape_crds::{Spec, rightsizing::Mode, status::Phase};
 
 use super::{
     attempts::Delay,
@@ -15,18 +11,20 @@ use super::{
     rollbacks::OutstandingRollbacks,
     troubles::StarvedPod,
 };
-use crate::policy::{Policy, Report};
+use crate::{
+    executor::Absent,
+    policy::{Policy, Report},
+};
 
-pub struct ManagedPod<'a> {
-    pub key: &'a ObjectKey,
-    pub pod: &'a Pod,
-}
+const MOST_LISTED_PODS: usize = 50;
 
 #[derive(Default)]
-pub struct PodTally<'a> {
-    pub managed: Vec<ManagedPod<'a>>,
-    /// The UIDs of the managed pods that have their size.
-    pub settled: HashSet<&'a str>,
+pub struct PodTally {
+    pub managed: u64,
+    /// The first few managed pods, for the status.
+    pub listed: Vec<String>,
+    /// The containers that the spec has bounds for, and that no managed pod has had so far.
+    unseen_containers: Vec<String>,
     /// How many managed pods do not have their size.
     pub pending: u64,
     /// How many of the pending pods wait only for their turn.
@@ -37,8 +35,8 @@ pub struct PodTally<'a> {
     pub awaiting_trial: u64,
     /// What is worth knowing, though nothing is wrong.
     pub notes: BTreeSet<String>,
-    pub waits: Vec<String>,
-    pub problems: Vec<String>,
+    pub waits: Messages,
+    pub problems: Messages,
     /// The harm that holds some of the policy's workloads, the latest first.
     pub harms: Vec<Harm>,
     pub shortage: Shortage,
@@ -51,26 +49,62 @@ pub struct Shortage {
     pub starved: Vec<StarvedPod>,
 }
 
-/// The first message, with the number of the others.
-fn abridge<'a>(messages: impl IntoIterator<Item = &'a String>) -> Option<String> {
-    let mut messages = messages.into_iter();
-    let first = messages.next()?;
-    Some(match messages.count() {
-        0 => first.clone(),
-        others => format!("{first} (and {others} more)"),
-    })
+/// A report shows one message and the number of the others, so only that one is kept.
+#[derive(Default)]
+pub struct Messages {
+    first: Option<String>,
+    count: usize,
 }
 
-impl PodTally<'_> {
-    /// Notes each container that the spec has bounds for and no managed pod has, since its name may be misspelt.
-    pub fn note_unknown_containers(&mut self, spec: &RightsizingSpec) {
-        if self.managed.is_empty() {
-            return;
+impl Messages {
+    pub fn push(&mut self, message: String) {
+        self.first.get_or_insert(message);
+        self.count += 1;
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    fn abridged(&self) -> Option<String> {
+        abridge(self.first.as_ref(), self.count)
+    }
+}
+
+/// The first of `count` messages, with the number of the others.
+fn abridge(first: Option<&String>, count: usize) -> Option<String> {
+    let first = first?;
+    Some(if count == 1 { first.clone() } else { format!("{first} (and {} more)", count - 1) })
+}
+
+impl PodTally {
+    pub fn expect_containers(&mut self, policy: &Policy) {
+        if let Spec::Rightsizing(spec) = &policy.spec {
+            self.unseen_containers = spec.containers.iter().map(|bounds| bounds.name.clone()).collect();
         }
-        for bounds in &spec.containers {
-            let mut containers = self.managed.iter().flat_map(|managed| &managed.pod.containers);
-            if !containers.any(|container| container.name == bounds.name) {
-                self.notes.insert(format!("no selected pod has a container {}", bounds.name));
+    }
+
+    pub fn add_managed(&mut self, key: &ObjectKey, pod: &Pod) {
+        self.managed += 1;
+        if self.listed.len() < MOST_LISTED_PODS {
+            self.listed.push(key.to_string());
+        }
+        self.unseen_containers.retain(|name| pod.containers.iter().all(|container| container.name != *name));
+    }
+
+    /// Notes each container that the spec has bounds for and no managed pod has, since its name may be misspelt.
+    pub fn note_unknown_containers(&mut self) {
+        if self.managed > 0 {
+            let names = self.unseen_containers.iter();
+            self.notes.extend(names.map(|name| format!("no selected pod has a container {name}")));
+        }
+    }
+
+    pub fn add_absences(&mut self, policy: &Policy, absent: &Absent) {
+        for (key, absence) in absent.iter().filter(|(_, absence)| absence.policy == policy.key) {
+            match &absence.trouble {
+                Some(trouble) => self.problems.push(format!("{key} {trouble}")),
+                None => self.waits.push(format!("{key} is being created again")),
             }
         }
     }
@@ -93,8 +127,6 @@ impl PodTally<'_> {
                 Delay::Failing(cause) => self.problems.push(format!("{key} cannot be put back: {cause}")),
             }
         }
-        self.waits.sort();
-        self.problems.sort();
     }
 
     /// The harm that this very revision has done, which stops its rollout.
@@ -107,26 +139,26 @@ impl PodTally<'_> {
         let mut report = self.headline(policy);
         if report.phase != Phase::Error
             && self.harms.is_empty()
-            && let Some(notes) = abridge(&self.notes)
+            && let Some(notes) = abridge(self.notes.first(), self.notes.len())
         {
             report.message = format!("{}; {notes}", report.message);
         }
-        let counted = Report { matched: self.managed.len() as u64, pending: self.pending, due: self.due, ..report };
+        let counted = Report { matched: self.managed, pending: self.pending, due: self.due, ..report };
         self.over(policy, counted)
     }
 
     /// Puts the policy's rollbacks ahead of what the report says otherwise.
     pub fn over(&self, policy: &Policy, report: Report) -> Report {
         let harms: Vec<String> = self.harms.iter().map(Harm::to_string).collect();
-        let other_problems = abridge(&self.problems);
-        let Some(harms) = abridge(&harms).filter(|_| !reverts(policy)) else {
+        let other_problems = self.problems.abridged();
+        let Some(harms) = abridge(harms.first(), harms.len()).filter(|_| !reverts(policy)) else {
             return match other_problems {
                 Some(message) => Report { phase: Phase::Error, message, ..report },
                 None => report,
             };
         };
         let is_error = other_problems.is_some() || matches!(policy.spec, Spec::PodResources(_));
-        let message = match other_problems.or_else(|| abridge(&self.waits)) {
+        let message = match other_problems.or_else(|| self.waits.abridged()) {
             Some(more) => format!("{harms}; {more}"),
             None => harms,
         };
@@ -135,7 +167,7 @@ impl PodTally<'_> {
     }
 
     fn headline(&self, policy: &Policy) -> Report {
-        if let Some(problems) = abridge(&self.problems) {
+        if let Some(problems) = self.problems.abridged() {
             return Report::plain(Phase::Error, problems);
         }
         match &policy.spec {
@@ -155,21 +187,21 @@ impl PodTally<'_> {
         } else if self.pending == 0 {
             Report::plain(Phase::Active, format!("sizing new pods; it selects {pods} now"))
         } else {
-            Report::plain(Phase::Pending, abridge(&self.waits).unwrap_or_default())
+            Report::plain(Phase::Pending, self.waits.abridged().unwrap_or_default())
         }
     }
 
     fn headline_with_resizes(&self) -> Report {
         if self.pending > 0 && self.frozen == self.pending {
-            Report::plain(Phase::Frozen, abridge(&self.waits).unwrap_or_default())
+            Report::plain(Phase::Frozen, self.waits.abridged().unwrap_or_default())
         } else if self.pending > 0 {
             Report::plain(Phase::Pending, self.with_waits(format!("resizing {}", self.pending_share())))
-        } else if let Some(waits) = abridge(&self.waits) {
+        } else if let Some(waits) = self.waits.abridged() {
             Report::plain(Phase::Pending, waits)
         } else if self.awaiting_trial > 0 {
             let message = format!("following {}, with {} to be lowered in turn", self.pod_count(), self.awaiting_trial);
             Report::plain(Phase::Reconciled, message)
-        } else if self.managed.is_empty() {
+        } else if self.managed == 0 {
             Report::plain(Phase::Reconciled, "no pod is selected")
         } else {
             Report::plain(Phase::Reconciled, format!("Successfully reconciled {}", self.pod_count()))
@@ -177,18 +209,18 @@ impl PodTally<'_> {
     }
 
     fn with_waits(&self, message: String) -> String {
-        match abridge(&self.waits) {
+        match self.waits.abridged() {
             Some(waits) => format!("{message}; {waits}"),
             None => message,
         }
     }
 
     fn pending_share(&self) -> String {
-        format!("{} of {} pods", self.pending, self.managed.len())
+        format!("{} of {} pods", self.pending, self.managed)
     }
 
     fn pod_count(&self) -> String {
-        match self.managed.len() {
+        match self.managed {
             1 => "1 pod".into(),
             count => format!("{count} pods"),
         }

@@ -2,10 +2,14 @@
 
 use http::Method;
 use serde_json::json;
+use shipshape_core::rightsizing::{Advice, Brief, ContainerAdvice};
 use shipshape_crds::{Kind, marks, status::Phase};
-use shipshape_proto::{PodAction, v1::record::Record};
+use shipshape_proto::{
+    PodAction,
+    v1::{Described, record::Record},
+};
 
-use super::*;
+use super::{reconcile::Reconciler, *};
 use crate::{
     cluster::testing::A_LONG_TIME,
     executor::{Absent, hpa_kind},
@@ -42,6 +46,41 @@ impl Fixture {
     /// Returns whether every pod has its size.
     async fn pass(&mut self) -> bool {
         self.reconciler.pass(std::slice::from_ref(&self.running.policy), &Absent::new()).await
+    }
+
+    /// The pod requests 200m under a RightsizingPolicy. A pass has been made, and then the hub has advised `cpu`.
+    async fn advised(cpu: &str) -> Self {
+        let mut scene = Scene::new().await;
+        scene.objects.lock().set_list(&Resource::pods(), &[pod("200m")]);
+        scene.objects.lock().set_list(&Resource::nodes(), &[node()]);
+        let spec = json!({"targetWorkloads": {"namespace": "team"}, "mode": "InPlace", "trialPeriod": "0s"});
+        let running = scene.run_policy(Kind::RightsizingPolicy, spec).await;
+        running.sizing.advice.write(vec![], true);
+        let mut fixture = Self::of(scene, running).await;
+        assert!(fixture.pass().await);
+
+        let mut container = ContainerAdvice::default();
+        container.name = "app".into();
+        container.tracking.cpu = cpu.parse().ok();
+        container.steady = container.tracking.clone();
+        container.is_confident = true;
+        container.may_lower = true;
+        let mut advice = Advice::default();
+        advice.containers = vec![container];
+        advice.brief = Some(Brief { version: fixture.running.policy.version.clone(), ..Brief::default() });
+        let update = Described { namespace: "team".into(), name: "Pod/web".into(), json: json!(advice).to_string() };
+        fixture.running.sizing.advice.write(vec![update], false);
+        fixture
+    }
+
+    async fn start_raises(&mut self) {
+        self.reconciler.start_raises(std::slice::from_ref(&self.running.policy)).await;
+    }
+
+    async fn expect_resize(&self) {
+        let write = tokio::time::timeout(A_LONG_TIME, self.scene.journal.next_write()).await.unwrap();
+        let [Record::Intent(intent)] = &write.records[..] else { panic!("not an intent: {:?}", write.records) };
+        assert_eq!(intent.pod_action(), Some(PodAction::Resize));
     }
 
     async fn expect_no_change(&self) {
@@ -146,4 +185,30 @@ async fn a_policy_that_was_paused_and_long_deleted_gives_an_opted_out_pod_its_cp
     let call = fixture.scene.next_write().await;
     assert_eq!(call.path, "/api/v1/namespaces/team/pods/web/resize");
     assert_eq!(call.body["spec"]["containers"][0]["resources"]["requests"]["cpu"], "1");
+}
+
+#[tokio::test]
+async fn new_advice_raises_a_pod_without_a_pass() {
+    let mut fixture = Fixture::advised("1").await;
+    fixture.start_raises().await;
+    fixture.expect_resize().await;
+}
+
+#[tokio::test]
+async fn new_advice_lowers_a_pod_only_in_a_pass() {
+    let mut fixture = Fixture::advised("100m").await;
+    fixture.start_raises().await;
+    fixture.expect_no_change().await;
+    fixture.pass().await;
+    fixture.expect_resize().await;
+}
+
+#[tokio::test]
+async fn a_plan_names_its_pods_only_if_all_are_to_be_listed() {
+    let fixture = Fixture::new("100m").await;
+    let policy = &fixture.running.policy;
+    for (list_all, named) in [(false, 0), (true, 1)] {
+        let plan = fixture.sizer.plan(&policy.key, std::slice::from_ref(policy), &[], 0, list_all).await.unwrap();
+        assert_eq!((plan.item.due_now, plan.item.objects.len()), (1, named));
+    }
 }

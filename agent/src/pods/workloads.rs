@@ -7,16 +7,18 @@ mod reservations;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use ancestors::{Ancestors, Reference};
 use capacities::Capacities;
+use compact_str::CompactString;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use shipshape_core::{
     grouping,
     object::{Object, ObjectKey, Resource},
-    pods::Pod,
+    pods::{LabelSet, Pod},
+    reach::Scope,
     rightsizing::{Autoscalers, Hold, LimitRange, NamespaceLimits, Quota, Scale, Scaler, opts_out},
 };
 use shipshape_crds::{marks, selector::Labels};
@@ -27,7 +29,7 @@ use super::{
     reach::{AdvicePolicy, Context, advice_policies},
 };
 use crate::{
-    cluster::{Cache, Watches},
+    cluster::{Cache, IndexedCache, Watches},
     executor::hpa_kind,
     policy::Policy,
 };
@@ -64,7 +66,7 @@ fn quota_kind() -> Resource {
 #[derive(PartialEq)]
 struct Outline {
     created: Option<Timestamp>,
-    labels: Labels,
+    labels: LabelSet,
     opted_out: bool,
     owners: Vec<Reference>,
     scale: Scale,
@@ -76,7 +78,7 @@ impl Outline {
     fn of(object: &Object) -> Self {
         Self {
             created: object.created(),
-            labels: object.labels().map(|(key, value)| (key.into(), value.into())).collect(),
+            labels: object.labels().collect(),
             opted_out: opts_out(object),
             owners: Reference::owners_of(object),
             scale: Scale::of(object),
@@ -85,7 +87,7 @@ impl Outline {
     }
 
     fn label(&self, key: &str) -> Option<&str> {
-        self.labels.get(key).map(String::as_str)
+        self.labels.get(key)
     }
 }
 
@@ -120,10 +122,10 @@ pub struct Workloads {
     quotas: Cache<Quota>,
     ancestors: Ancestors,
     capacities: Mutex<Capacities>,
-    hpas: Cache<Scaler>,
+    hpas: IndexedCache<Scaler>,
     vpa_crd: Cache<()>,
     /// VerticalPodAutoscalers are watched only where their CRD is installed.
-    vpas: Mutex<Option<Cache<Scaler>>>,
+    vpas: Mutex<Option<IndexedCache<Scaler>>>,
 }
 
 /// Which RightsizingPolicy governs a pod, and what keeps it from changing the pod.
@@ -152,7 +154,7 @@ impl Workloads {
         let limit_ranges = Cache::new(&watches, &limit_range_kind(), LimitRange::of, changed.clone());
         let quotas = Cache::new(&watches, &quota_kind(), Quota::of, changed.clone());
         let ancestors = Ancestors::new(context.api.clone(), changed.clone());
-        let hpas = Cache::new(&watches, &hpa_kind(), Scaler::horizontal, changed.clone());
+        let hpas = IndexedCache::new(&watches, &hpa_kind(), Scaler::horizontal, scaler_term, changed.clone());
         let vpa_crd_watches = Watches::narrowed(context.api.clone(), VPA_CRD_SELECTOR);
         let vpa_crd = Cache::new(&vpa_crd_watches, &Resource::crds(), |_| (), changed.clone());
         Self {
@@ -179,8 +181,9 @@ impl Workloads {
         let is_installed = !vpa_crd.objects.is_empty();
         drop(vpa_crd);
         if is_installed != vpas.is_some() {
-            *vpas =
-                is_installed.then(|| Cache::new(&self.watches, &vpa_kind(), Scaler::vertical, self.changed.clone()));
+            *vpas = is_installed.then(|| {
+                IndexedCache::new(&self.watches, &vpa_kind(), Scaler::vertical, scaler_term, self.changed.clone())
+            });
         }
         checks.push(self.namespaces.read().check_current("Namespaces"));
         checks.push(self.limit_ranges.read().check_current("LimitRanges"));
@@ -204,21 +207,26 @@ impl Workloads {
         NamespaceLimits::of(&ranges, &quotas, pod)
     }
 
-    /// The pod template of each workload for which `is_wanted` holds. The name in each key is `Kind/name`.
-    pub fn templates(&self, is_wanted: impl Fn(&ObjectKey) -> bool) -> Vec<(ObjectKey, Pod)> {
-        let mut templates = vec![];
+    /// The workloads that have a pod template. The name in each key is `Kind/name`.
+    pub fn with_template(&self, scope: &Scope) -> Vec<ObjectKey> {
+        let mut workloads = vec![];
         for WatchedKind { kind, cache } in &self.kinds {
             for (key, outline) in &cache.read().objects {
-                let Some(template) = outline.template.as_deref() else { continue };
-                let name = format!("{kind}/{}", key.name);
-                let workload = ObjectKey { namespace: key.namespace.clone(), name: name.into() };
-                if is_wanted(&workload) {
-                    let pod = Pod { workload: workload.name.to_string(), ..template.clone() };
-                    templates.push((workload, pod));
+                if outline.template.is_some() && scope.contains(&key.namespace) {
+                    let name = format!("{kind}/{}", key.name);
+                    workloads.push(ObjectKey { namespace: key.namespace.clone(), name: name.into() });
                 }
             }
         }
-        templates
+        workloads
+    }
+
+    /// The pod that the workload would create.
+    pub fn template(&self, workload: &ObjectKey) -> Option<Pod> {
+        self.with_outlines(&workload.namespace, &workload.name, |outlines| {
+            let template = outlines.workload?.template.as_deref()?;
+            Some(Pod { workload: workload.name.to_string(), ..template.clone() })
+        })
     }
 
     fn with_outlines<T>(&self, namespace: &str, workload: &str, read: impl FnOnce(Outlines) -> T) -> T {
@@ -245,7 +253,7 @@ impl Workloads {
                 Some(&pod.labels),
                 outlines.namespace.map(|namespace| &namespace.labels),
             ];
-            grouping::merge(layers.into_iter().flatten().flat_map(grouping::pairs))
+            grouping::merge(layers.into_iter().flatten().flat_map(LabelSet::iter))
         })
     }
 
@@ -254,9 +262,10 @@ impl Workloads {
         let own = self.with_outlines(&workload.namespace, &workload.name, |outlines| {
             outlines.workload.map(|workload| workload.scale).unwrap_or_default()
         });
-        let hpas = self.hpas.read();
-        let targeting = hpas.in_namespace(&workload.namespace).filter(|(_, hpa)| hpa.targets(&workload.name));
-        targeting.filter_map(|(_, hpa)| hpa.max_replicas).fold(own, Scale::at_least)
+        self.hpas.search(&workload.namespace, std::iter::once(target_term(&workload.name)), |hpas| {
+            let targeting = hpas.into_iter().filter(|hpa| hpa.targets(&workload.name));
+            targeting.filter_map(|hpa| hpa.max_replicas).fold(own, Scale::at_least)
+        })
     }
 
     /// Whether the workload's pod template is known, and has no container of this name.
@@ -273,7 +282,7 @@ impl Workloads {
             let Some(namespace) = outlines.namespace else { return false };
             let workload_label = |key: &str| {
                 let own = outlines.workload.and_then(|workload| workload.label(key));
-                own.or(pod.labels.get(key).map(String::as_str))
+                own.or(pod.labels.get(key))
             };
             target.namespace_selector.as_ref().is_none_or(|selector| selector.selects(|key| namespace.label(key)))
                 && target.label_selector.iter().all(|selector| selector.selects(workload_label))
@@ -306,9 +315,9 @@ impl Workloads {
         Ruling { governing, holds, autoscalers, has_fixed_size: fixed_size.is_some(), has_active_vpa }
     }
 
-    /// The namespaces that have a HorizontalPodAutoscaler.
-    pub fn autoscaled_namespaces(&self) -> BTreeSet<String> {
-        self.hpas.read().objects.keys().map(|key| key.namespace.to_string()).collect()
+    /// Whether the namespace has a HorizontalPodAutoscaler.
+    pub fn has_autoscaler_in(&self, namespace: &str) -> bool {
+        self.hpas.read().in_namespace(namespace).next().is_some()
     }
 
     /// The autoscalers that target the pod's workload, the pod's own controller, or an owner of the workload.
@@ -323,14 +332,15 @@ impl Workloads {
         let mut found = vec![];
         let mut further_up = vec![];
         for cache in self.vpas.lock().iter().chain([&self.hpas]) {
-            let scalers = cache.read();
-            for (_, scaler) in scalers.in_namespace(&key.namespace) {
-                if lineage.iter().any(|object| scaler.targets(object)) {
-                    found.push(scaler.clone());
-                } else if scaler.bears_on_sizes() && may_target_ancestor(scaler, &lineage) {
-                    further_up.push(scaler.clone());
+            cache.search(&key.namespace, lineage.iter().map(|object| target_term(object)), |scalers| {
+                for scaler in scalers {
+                    if lineage.iter().any(|object| scaler.targets(object)) {
+                        found.push(scaler.clone());
+                    } else if scaler.bears_on_sizes() && may_target_ancestor(scaler, &lineage) {
+                        further_up.push(scaler.clone());
+                    }
                 }
-            }
+            });
         }
         if further_up.is_empty() {
             return Scalers { found, is_partial: false };
@@ -356,6 +366,17 @@ impl Workloads {
             [outlines.namespace, outlines.workload].into_iter().flatten().any(|outline| outline.opted_out)
         })
     }
+}
+
+/// How the autoscalers of a `Kind/name` are found. They may spell the kind in any case.
+fn target_term(object: &str) -> CompactString {
+    CompactString::from(object).to_ascii_lowercase()
+}
+
+/// The target of any other kind may be a workload's ancestor, so every search must find its autoscaler.
+fn scaler_term(scaler: &Scaler) -> CompactString {
+    let is_of_pod_controller = POD_CONTROLLERS.iter().any(|kind| scaler.targets_kind(kind));
+    if is_of_pod_controller { target_term(&scaler.workload) } else { CompactString::default() }
 }
 
 /// The `Kind/name` of the ReplicaSet through which a Deployment has made the pod.

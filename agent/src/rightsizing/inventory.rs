@@ -1,20 +1,25 @@
 //! Describes the cluster's workloads and nodes to the hub: all of them at first, and then what changes.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use serde_json::json;
-use shipshape_core::{object::ObjectKey, pods::Node, reach::Scope, rightsizing::NamespaceLimits};
+use serde::Serialize;
+use shipshape_core::{
+    object::ObjectKey,
+    pods::{Node, Nodes},
+    reach::Scope,
+    rightsizing::NamespaceLimits,
+};
 use shipshape_proto::v1::{AdviceRequest, OomKill, Roster};
 
 use super::{
     kills::Kills,
-    ledger::{Comparison, Ledger},
+    ledger::{Ledger, Updates, name_only},
     paced::Paced,
 };
 use crate::{
-    cluster::{Cache, Contents},
-    pods::{NotReady, Sizer, occupied_nodes},
+    cluster::{Cache, Contents, TimeSlice},
+    pods::{NotReady, Sizer},
     policies::Policies,
 };
 
@@ -39,6 +44,8 @@ pub struct Reported {
     nodes: Ledger,
     /// Each pod that comes or goes changes what a quota has left, and with it every description in the namespace.
     limits: Paced<NamespaceLimits>,
+    /// The workloads that the round under way has yet to describe, each with the keys of its pods.
+    undescribed: BTreeMap<ObjectKey, Vec<ObjectKey>>,
     /// The last request was full.
     pub has_more: bool,
 }
@@ -95,55 +102,81 @@ impl<'a> Inventory<'a> {
         }
     }
 
-    /// What the hub has yet to hear on a stream.
-    pub fn news(&self, reported: &mut Reported) -> AdviceRequest {
-        self.attribute_kills();
-        let kills = self.kills.lock().unacknowledged();
+    /// What the hub has yet to hear on a stream. If the future is dropped, `reported` must be too.
+    pub async fn news(&self, reported: &mut Reported) -> AdviceRequest {
         reported.has_more = false;
-        AdviceRequest { kills, ..self.descriptions(reported).unwrap_or_default() }
+        let descriptions = self.descriptions(reported).await.unwrap_or_default();
+        self.attribute_kills();
+        AdviceRequest { kills: self.kills.lock().unacknowledged(), ..descriptions }
     }
 
-    /// Returns `None` until the first lists have ended. Half a picture would change the advice and then change it back.
-    fn descriptions(&self, reported: &mut Reported) -> Option<AdviceRequest> {
-        let workloads = self.sizer.workloads();
-        let pods = self.sizer.pods.read();
-        let nodes = self.nodes.read();
-        let is_ready = pods.current
-            && has_listed(&nodes)
-            && !matches!(workloads.check(), Err(NotReady::TooSoon))
-            && self.policies.is_loaded();
-        if !is_ready {
-            return None;
-        }
-        let with_roster = !reported.has_roster;
-        let replicas = self.sizer.group_by_workload(&pods, &Scope::Everywhere);
-        // The hub would take a workload that is missing from the roster for gone.
-        if with_roster && replicas.is_partial {
-            return None;
-        }
+    /// Whether the first lists have ended. Half a picture would change the advice and then change it back.
+    fn is_ready(&self) -> bool {
+        // This comes first, because its first call starts the watches.
+        let has_workloads = !matches!(self.sizer.workloads().check(), Err(NotReady::TooSoon));
+        has_workloads && self.sizer.pods.read().current && has_listed(&self.nodes.read()) && self.policies.is_loaded()
+    }
 
-        let running = self.policies.running().borrow().clone();
-        let occupied = occupied_nodes(&nodes, &pods);
-        let mut workload_comparison = Comparison::new(&mut reported.workloads, with_roster);
-        reported.limits.forget_old();
-        self.sizer.describe_workloads(replicas, &occupied, &running, |workload, mut facts| {
-            facts.limits = reported.limits.pace(&workload, facts.limits);
-            workload_comparison.see(workload, json!(facts).to_string());
+    /// Goes on with the round of descriptions that is under way, or begins the next.
+    async fn descriptions(&self, reported: &mut Reported) -> Option<AdviceRequest> {
+        if !self.is_ready() {
+            return None;
+        }
+        let mut workloads = Updates::default();
+        let is_resumed = !reported.undescribed.is_empty();
+        if !is_resumed {
+            let replicas = self.sizer.group_by_workload(&Scope::Everywhere).await;
+            // The hub would take a workload that is missing from the roster for gone.
+            if !reported.has_roster && replicas.is_partial {
+                return None;
+            }
+            reported.undescribed = replicas.by_workload;
+            reported.workloads.keep_only(reported.undescribed.keys(), &mut workloads);
+            reported.limits.forget_old();
+        }
+        let occupied = self.sizer.occupied_nodes(&self.nodes.read());
+        self.sizer.forget_gone_nodes(&occupied);
+        let node_keys: Vec<_> = occupied.names().map(node_key).collect();
+        let roster = (!std::mem::replace(&mut reported.has_roster, true)).then(|| Roster {
+            workloads: reported.undescribed.keys().map(name_only).collect(),
+            nodes: node_keys.iter().map(name_only).collect(),
         });
-        let mut node_comparison = Comparison::new(&mut reported.nodes, with_roster);
-        for (name, facts) in occupied.facts() {
-            node_comparison.see(ObjectKey { namespace: "".into(), name: name.into() }, json!(facts).to_string());
-        }
-        reported.has_roster = true;
-        reported.has_more = workload_comparison.is_full() || node_comparison.is_full();
 
-        let of_workloads = workload_comparison.finish();
-        let of_nodes = node_comparison.finish();
-        Some(AdviceRequest {
-            roster: of_workloads.roster.zip(of_nodes.roster).map(|(workloads, nodes)| Roster { workloads, nodes }),
-            workloads: of_workloads.updates,
-            nodes: of_nodes.updates,
-            ..AdviceRequest::default()
-        })
+        self.describe_workloads(reported, &occupied, &mut workloads).await;
+        let mut nodes = Updates::default();
+        reported.nodes.keep_only(node_keys.iter(), &mut nodes);
+        let mut slice = TimeSlice::begin();
+        for (name, facts) in occupied.facts() {
+            if !nodes.is_full() {
+                reported.nodes.see(&node_key(name), json(&facts), &mut nodes);
+                slice.yield_if_over().await;
+            }
+        }
+        // A round that took several requests is followed by another, for what has changed meanwhile.
+        reported.has_more = is_resumed || workloads.is_full() || nodes.is_full();
+        Some(AdviceRequest { roster, workloads: workloads.list, nodes: nodes.list, ..AdviceRequest::default() })
     }
+
+    async fn describe_workloads(&self, reported: &mut Reported, nodes: &Nodes, updates: &mut Updates) {
+        let running = self.policies.running().borrow().clone();
+        let mut slice = TimeSlice::begin();
+        while !updates.is_full()
+            && let Some((workload, pod_keys)) = reported.undescribed.pop_first()
+        {
+            let facts = self.sizer.describe(&workload, &pod_keys, &self.sizer.pods.read(), nodes, &running);
+            if let Some(mut facts) = facts {
+                facts.limits = reported.limits.pace(&workload, facts.limits);
+                reported.workloads.see(&workload, json(&facts), updates);
+            }
+            slice.yield_if_over().await;
+        }
+    }
+}
+
+fn node_key(name: &str) -> ObjectKey {
+    ObjectKey { namespace: "".into(), name: name.into() }
+}
+
+fn json(facts: &impl Serialize) -> String {
+    serde_json::to_string(facts).expect("a description can always be written as JSON")
 }

@@ -1,12 +1,18 @@
 //! Shows each workload's advice as a Recommendation, and undoes any other change to its status.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use shipshape_core::{
     object::{Object, ObjectKey, Resource},
     packed::Packed,
+    rightsizing::Advice,
 };
 use shipshape_crds::recommendation::{API_VERSION, KIND, PLURAL, RecommendationStatus};
 use shipshape_transport::sha256;
@@ -14,7 +20,7 @@ use tokio::sync::watch;
 
 use crate::{
     advice_cache::{AdviceByWorkload, AdviceCache},
-    cluster::{self, Api, ApiError, Cache, Lease, Watches, path},
+    cluster::{self, Api, ApiError, Cache, Lease, TimeSlice, Watches, path},
     config::Config,
 };
 
@@ -68,10 +74,26 @@ struct Write {
 }
 
 enum Operation {
-    Create { status: RecommendationStatus },
-    Replace { status: RecommendationStatus, old: Stored },
+    Create { shown: Shown },
+    Replace { shown: Shown, old: Stored },
     Delete { resource_version: String },
 }
+
+/// One workload's advice. Its status is made only when it is written, since thousands of writes may be waiting.
+struct Shown {
+    /// The workload's `Kind/name`.
+    workload: String,
+    advice: Arc<Advice>,
+}
+
+impl Shown {
+    fn status(&self) -> RecommendationStatus {
+        self.advice.as_resource(&self.workload)
+    }
+}
+
+/// The digest of each workload's status, with the advice that it was made from. Most advice stays the same between two looks.
+type Digests = HashMap<ObjectKey, (Arc<Advice>, [u8; 32])>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write Recommendation {key}: {source}")]
@@ -105,6 +127,7 @@ pub async fn keep_resources(context: &Context, watches: &Watches) -> Infallible 
     let mut stored_changes = cache.changes();
     let mut advice_changes = context.advice.subscribe();
     let mut has_warned = false;
+    let mut digests = Digests::new();
     loop {
         stored_changes.mark_unchanged();
         let advice = advice_changes.borrow_and_update().clone();
@@ -115,7 +138,7 @@ pub async fn keep_resources(context: &Context, watches: &Watches) -> Infallible 
             contents.current.then(|| contents.objects.clone())
         };
         let writes = match advice.zip(stored) {
-            Some((advice, stored)) => plan_writes(&advice, stored),
+            Some((advice, stored)) => plan_writes(advice, stored, &mut digests).await,
             None => vec![],
         };
         let is_up_to_date = writes.is_empty();
@@ -144,15 +167,26 @@ pub async fn keep_resources(context: &Context, watches: &Watches) -> Infallible 
 }
 
 /// The writes that make the stored Recommendations match the advice.
-fn plan_writes(advice: &AdviceByWorkload, mut stored: BTreeMap<ObjectKey, Stored>) -> Vec<Write> {
+async fn plan_writes(
+    advice: AdviceByWorkload,
+    mut stored: BTreeMap<ObjectKey, Stored>,
+    digests: &mut Digests,
+) -> Vec<Write> {
+    digests.retain(|workload, (source, _)| advice.get(workload).is_some_and(|advice| Arc::ptr_eq(advice, source)));
     let mut writes = vec![];
-    for (workload, advice) in advice.iter().filter(|(_, advice)| !advice.containers.is_empty()) {
+    let mut slice = TimeSlice::begin();
+    for (workload, advice) in advice {
+        slice.yield_if_over().await;
+        if advice.containers.is_empty() {
+            continue;
+        }
         let key = ObjectKey { namespace: workload.namespace.clone(), name: name_of(&workload.name).into() };
-        let status = advice.as_resource(&workload.name);
+        let shown = Shown { workload: workload.name.to_string(), advice };
+        let (_, wanted) = digests.entry(workload).or_insert_with(|| (shown.advice.clone(), digest(&shown.status())));
         let operation = match stored.remove(&key) {
-            None => Operation::Create { status },
-            Some(old) if old.status_digest == digest(&status) => continue,
-            Some(old) => Operation::Replace { status, old },
+            None => Operation::Create { shown },
+            Some(old) if old.status_digest == *wanted => continue,
+            Some(old) => Operation::Replace { shown, old },
         };
         writes.push(Write { key, operation });
     }
@@ -180,12 +214,12 @@ async fn write_all(context: &Context, writes: Vec<Write>) -> Result<(), WriteErr
 async fn send(api: &Api, key: &ObjectKey, operation: Operation) -> Result<(), ApiError> {
     let object_path = path(&resource(), &key.namespace, &key.name);
     match operation {
-        Operation::Create { status } => {
+        Operation::Create { shown } => {
             let collection_path = path(&resource(), &key.namespace, "");
-            api.create(&collection_path, &manifest(key, &status, None)).await?;
+            api.create(&collection_path, &manifest(key, &shown.status(), None)).await?;
         }
-        Operation::Replace { status, old } => {
-            api.replace(&object_path, &manifest(key, &status, Some(&old))).await?;
+        Operation::Replace { shown, old } => {
+            api.replace(&object_path, &manifest(key, &shown.status(), Some(&old))).await?;
         }
         Operation::Delete { resource_version } => {
             api.delete(&object_path, &json!({"preconditions": {"resourceVersion": resource_version}})).await?;

@@ -3,7 +3,8 @@
 //! An object that took nothing with it is stored as its JSON. Otherwise the archive is a `List`, whose first item is the
 //! deleted object. In either form, the agent has put an [`ENCRYPTED_KIND`] in the place of each Secret.
 
-use serde_json::{Value, json};
+use serde::{Serialize, Serializer, ser::SerializeMap};
+use serde_json::{Map, Value};
 
 use crate::object::{Object, Resource, items};
 
@@ -14,15 +15,40 @@ pub const ENCRYPTED_API_VERSION: &str = "archive.shipshape.dev/v1";
 
 /// The object as JSON. The items of a list lack their kind, so it is put in.
 pub fn manifest(resource: &Resource, object: &Object) -> String {
-    let mut manifest = object.0.clone();
-    manifest["apiVersion"] = json!(resource.api_version);
-    manifest["kind"] = json!(resource.kind);
-    if !needs_field_managers(resource, object)
-        && let Some(metadata) = manifest["metadata"].as_object_mut()
-    {
-        metadata.remove("managedFields");
+    serde_json::to_string(&Manifest { resource, object }).expect("JSON can always be written again")
+}
+
+/// Writes an object without copying it first, which would cost more than the writing.
+struct Manifest<'a> {
+    resource: &'a Resource,
+    object: &'a Object,
+}
+
+impl Serialize for Manifest<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { resource, object } = self;
+        let mut manifest = serializer.serialize_map(None)?;
+        manifest.serialize_entry("apiVersion", &resource.api_version)?;
+        manifest.serialize_entry("kind", &resource.kind)?;
+        for (name, value) in object.0.as_object().into_iter().flatten() {
+            match (name.as_str(), value) {
+                ("apiVersion" | "kind", _) => {}
+                ("metadata", Value::Object(metadata)) if !needs_field_managers(resource, object) => {
+                    manifest.serialize_entry(name, &WithoutFieldManagers(metadata))?;
+                }
+                _ => manifest.serialize_entry(name, value)?,
+            }
+        }
+        manifest.end()
     }
-    manifest.to_string()
+}
+
+struct WithoutFieldManagers<'a>(&'a Map<String, Value>);
+
+impl Serialize for WithoutFieldManagers<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().filter(|(name, _)| *name != "managedFields"))
+    }
 }
 
 /// Field managers double a manifest's size, so they are kept only where a restore has a use for them. They tell who
@@ -54,6 +80,8 @@ pub fn is_encrypted(item: &Object) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::yaml;
 

@@ -124,15 +124,23 @@ impl Family {
         self.kinds.get(kind).is_some_and(|state| state.has_had_dependents)
     }
 
+    fn edges_from(&self, owner: Digest) -> impl Iterator<Item = &Edge> {
+        let onwards = self.edges.range(Edge { owner, dependent: Digest::default() }..);
+        onwards.take_while(move |edge| edge.owner == owner)
+    }
+
     /// All that `owners` own, at any depth. An object with a further owner counts too, since that one may go next.
     pub fn under(&self, owners: &[Digest]) -> Vec<&Dependent> {
         let mut found = vec![];
+        // Most objects own nothing, and each deletion asks several times.
+        if owners.iter().all(|owner| self.edges_from(*owner).next().is_none()) {
+            return found;
+        }
         // Owner references may form a cycle, so each object is visited once.
         let mut visited: HashSet<Digest> = owners.iter().copied().collect();
         let mut to_visit = owners.to_vec();
         while let Some(owner) = to_visit.pop() {
-            let from_owner = self.edges.range(Edge { owner, dependent: Digest::default() }..);
-            for edge in from_owner.take_while(|edge| edge.owner == owner) {
+            for edge in self.edges_from(owner) {
                 if visited.insert(edge.dependent) {
                     found.push(&*self.by_uid[&edge.dependent]);
                     to_visit.push(edge.dependent);

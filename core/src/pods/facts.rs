@@ -6,11 +6,10 @@ use serde_json::Value;
 use shipshape_crds::{
     marks,
     pod_resources::{ResourceName, Resources},
-    selector::Labels,
 };
 
 use super::{
-    Container, Load, Lowered, Qos, Raised, Resized, ResourceGroup, Vitals,
+    Container, LabelSet, Load, Lowered, Qos, Raised, Resized, ResourceGroup, Vitals,
     load::containers_total,
     manifest,
     view::{ContainerSpec, ContainerStatus, PodSpec, PodStatus},
@@ -26,7 +25,7 @@ pub struct Pod {
     pub uid: String,
     pub resource_version: String,
     pub created: Option<Timestamp>,
-    pub labels: Labels,
+    pub labels: LabelSet,
     /// The name of the pod's node. It is empty until the pod is scheduled.
     pub node: String,
     /// The scheduler's reason, if it can find no node for the pod.
@@ -103,7 +102,7 @@ impl Pod {
             uid: object.uid().into(),
             resource_version: object.resource_version().into(),
             created: object.created(),
-            labels: object.labels().map(|(key, value)| (key.into(), value.into())).collect(),
+            labels: object.labels().collect(),
             node: spec.node_name().unwrap_or_default().into(),
             unschedulable: status.unschedulable().map(|condition| condition.message().unwrap_or_default().into()),
             workload: workload(object),

@@ -7,18 +7,21 @@
 //! 5. `harm` says whether the pod has suffered since, which stops a rollout. [`crate::trial`] judges a lowered pod.
 
 mod blocker;
+mod by_container;
 mod ceiling;
 mod change;
 mod container;
 mod facts;
 mod harm;
 mod heap;
+mod label_set;
 mod load;
 mod lowered;
 pub mod manifest;
 mod network;
 mod node;
 mod nodes;
+mod occupancy;
 mod plan;
 mod qos;
 pub mod quota;
@@ -31,14 +34,17 @@ mod throttling;
 mod view;
 
 pub use blocker::{Blocker, Safeguard};
+pub use by_container::ByContainer;
 pub use change::{Change, ChangeRecord};
 pub use container::{Container, OomKill, Role};
 pub use facts::{Pod, Refusal, Resize};
 pub use heap::Heap;
+pub use label_set::LabelSet;
 pub use load::Load;
 pub use lowered::{Lowered, Stage};
 pub use node::Node;
 pub use nodes::{NodeFacts, Nodes};
+pub use occupancy::Occupancy;
 pub use plan::{
     Manner, Method, NO_OTHER_NODE, Plan, Purpose, Rollback, Siblings, Step, Surroundings, TrialWait, Wait, plan,
     plan_give_back, plan_move, plan_towards,

@@ -7,7 +7,7 @@ use serde_json::Value;
 use shipshape_crds::selector::Labels;
 
 use super::{
-    Load, Node, Pod,
+    Load, Node, Occupancy, Pod,
     load::total,
     view::{ContainerSpec, PodSpec, ResourceGroup, Taint},
 };
@@ -108,21 +108,22 @@ impl FromIterator<(String, NodeFacts)> for Nodes {
 
 impl Nodes {
     pub fn new<'a>(nodes: impl Iterator<Item = (String, Node)>, pods: impl Iterator<Item = &'a Pod>) -> Self {
-        let empty = |node| LoadedNode { node, requested: Load::default(), resident: Load::default() };
-        let mut by_name: BTreeMap<_, _> = nodes.map(|(name, node)| (name, empty(node))).collect();
-        let mut unschedulable = vec![];
-        for pod in pods.filter(|pod| !pod.finished) {
-            if let Some(loaded) = by_name.get_mut(&pod.node) {
-                loaded.requested = loaded.requested + pod.load;
-                if pod.is_static || pod.workload_kind() == "DaemonSet" {
-                    loaded.resident = loaded.resident + pod.load;
-                }
-            }
-            if let Some(message) = &pod.unschedulable {
-                unschedulable.push(UnschedulablePod { load: pod.load, message: message.clone() });
-            }
+        let mut occupancy = Occupancy::default();
+        for pod in pods {
+            occupancy.add(pod);
         }
-        Self { by_name, unschedulable }
+        Self::occupied(nodes, &occupancy)
+    }
+
+    pub fn occupied(nodes: impl Iterator<Item = (String, Node)>, occupancy: &Occupancy) -> Self {
+        let loaded = nodes.map(|(name, node)| {
+            let requested = occupancy.requested_on(&name);
+            let resident = occupancy.resident_on(&name);
+            (name, LoadedNode { node, requested, resident })
+        });
+        let unschedulable =
+            occupancy.unschedulable().map(|(load, message)| UnschedulablePod { load, message: message.into() });
+        Self { by_name: loaded.collect(), unschedulable: unschedulable.collect() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -131,6 +132,10 @@ impl Nodes {
 
     pub fn get(&self, name: &str) -> Option<&Node> {
         self.by_name.get(name).map(|loaded| &loaded.node)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(String::as_str)
     }
 
     pub fn facts(&self) -> impl Iterator<Item = (&str, NodeFacts)> {
@@ -174,9 +179,12 @@ impl Nodes {
 
     /// The names of the nodes on which a pod may run, whatever its size.
     pub fn eligible_for(&self, placement: &Value) -> Vec<&str> {
-        let placement = PodSpec::new(placement);
-        let eligible = self.by_name.iter().filter(|(name, loaded)| loaded.node.is_eligible(name, placement));
-        eligible.map(|(name, _)| name.as_str()).collect()
+        self.eligible(PodSpec::new(placement)).collect()
+    }
+
+    pub(super) fn eligible(&self, placement: PodSpec) -> impl Iterator<Item = &str> {
+        let eligible = self.by_name.iter().filter(move |(name, loaded)| loaded.node.is_eligible(name, placement));
+        eligible.map(|(name, _)| name.as_str())
     }
 
     /// Whether some node is large enough for `load`. If no node is known, the answer is yes.

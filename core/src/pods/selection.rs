@@ -7,7 +7,7 @@ use super::Pod;
 pub fn selects(target: &TargetPods, name: &str, pod: &Pod) -> bool {
     let TargetPods { names, label_selector, workloads, .. } = target;
     let has_name = || names.iter().any(|wanted| wanted == name);
-    let has_labels = || label_selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value));
+    let has_labels = || label_selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value.as_str()));
     let has_workload = || workloads.iter().any(|workload| belongs_to(pod, workload));
     // A criterion that the policy leaves out gives `None`.
     let results = [

@@ -2,37 +2,11 @@
 //!
 //! A missing request counts as zero, and a missing limit as boundless.
 
-use std::collections::BTreeMap;
-
-use serde::{Deserialize, Serialize};
 use shipshape_crds::pod_resources::{Amounts, ResourceName, Resources};
 
-use super::{Container, Pod, Role, Wanted};
+use super::{ByContainer, Container, Pod, Role, Wanted};
 
-/// It is stored as a map by container. In memory it is a sorted list, which takes a tenth of the room.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "BTreeMap<String, Resources>", into = "BTreeMap<String, Resources>")]
-pub struct Sizes(Box<[(String, Resources)]>);
-
-impl From<BTreeMap<String, Resources>> for Sizes {
-    fn from(by_container: BTreeMap<String, Resources>) -> Self {
-        Self(by_container.into_iter().collect())
-    }
-}
-
-impl From<Sizes> for BTreeMap<String, Resources> {
-    fn from(sizes: Sizes) -> Self {
-        sizes.0.into_iter().collect()
-    }
-}
-
-impl FromIterator<(String, Resources)> for Sizes {
-    fn from_iter<T: IntoIterator<Item = (String, Resources)>>(containers: T) -> Self {
-        let mut containers: Box<[_]> = containers.into_iter().collect();
-        containers.sort_by(|(a, _), (b, _)| a.cmp(b));
-        Self(containers)
-    }
-}
+pub type Sizes = ByContainer<Resources>;
 
 fn request(resources: &Resources, resource: ResourceName) -> u64 {
     resources.requests.amount(resource).unwrap_or(0)
@@ -52,14 +26,6 @@ fn combine(ours: &Resources, theirs: &Resources, pick: fn(u64, u64) -> u64) -> R
 }
 
 impl Sizes {
-    pub fn get(&self, container: &str) -> Option<&Resources> {
-        self.iter().find(|(name, _)| *name == container).map(|(_, resources)| resources)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&String, &Resources)> {
-        self.0.iter().map(|(name, resources)| (name, resources))
-    }
-
     /// Whether some request or limit is lower than in `other`. Only the containers that both have count.
     pub fn is_below(&self, other: &Self) -> bool {
         self.iter().any(|(name, ours)| {

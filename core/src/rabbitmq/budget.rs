@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use shipshape_crds::{rabbitmq::FEWEST_REPLICAS_WITH_BUDGET, selector::Labels};
 
 use super::{Child, Family, pod_names, views::StatefulSet};
-use crate::trial::DisruptionBudget;
+use crate::{grouping, trial::DisruptionBudget};
 
 /// The StatefulSet controller gives each pod this label.
 const POD_NAME: &str = "statefulset.kubernetes.io/pod-name";
@@ -33,6 +33,7 @@ impl Family<'_> {
         let is_covered = |pod: String| {
             let mut labels = template_labels.clone();
             labels.insert(POD_NAME.into(), pod);
+            let labels = grouping::pairs(&labels).collect();
             others.iter().any(|budget| budget.covers(&labels))
         };
         view.replicas() >= FEWEST_REPLICAS_WITH_BUDGET && !pod_names(stateful_set).into_iter().any(is_covered)

@@ -1,5 +1,7 @@
 //! What a pod remembers of its earlier sizes, so that neither a revert nor `maxDecrease` needs the hub.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use shipshape_crds::{
     pod_resources::{Amounts, Resources},
@@ -47,12 +49,14 @@ impl Original {
         now: Timestamp,
     ) -> Self {
         let mut original = pod.original.as_deref().cloned().unwrap_or_else(Self::empty);
+        let mut containers = BTreeMap::from(original.containers);
         for container in &pod.containers {
             if changes.iter().any(|change| change.container == container.name) {
                 let resources = container.resources.clone().unwrap_or_default();
-                original.containers.entry(container.name.clone()).or_insert(resources);
+                containers.entry(container.name.clone()).or_insert(resources);
             }
         }
+        original.containers = containers.into();
 
         let lowers_a_request = changes.iter().any(|change| change.is_request() && !change.raises());
         if lowers_a_request {

@@ -1,11 +1,11 @@
 //! Whether one more of a workload's pods may be put on trial.
 
 use serde::Deserialize;
-use shipshape_crds::selector::{LabelSelector, Labels};
+use shipshape_crds::selector::LabelSelector;
 
 use crate::{
     object::Object,
-    pods::{Siblings, TrialWait},
+    pods::{LabelSet, Siblings, TrialWait},
 };
 
 /// What the agent keeps of a PodDisruptionBudget.
@@ -36,8 +36,17 @@ impl DisruptionBudget {
         }
     }
 
-    pub fn covers(&self, labels: &Labels) -> bool {
-        self.selector.as_ref().is_some_and(|selector| selector.selects(|key| labels.get(key).map(String::as_str)))
+    pub fn covers(&self, labels: &LabelSet) -> bool {
+        self.selector.as_ref().is_some_and(|selector| selector.selects(|key| labels.get(key)))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The value of one label that every pod which it covers must have, if there is such a label.
+    pub fn required_value(&self) -> Option<&str> {
+        self.selector.as_ref()?.match_labels.values().next_back().map(String::as_str)
     }
 
     /// Whether it would allow no disruption even if all of its pods were healthy.

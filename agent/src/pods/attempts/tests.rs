@@ -1,5 +1,3 @@
-use std::cell::OnceCell;
-
 use serde_json::json;
 use shipshape_core::{
     object::{Object, Resource},
@@ -9,7 +7,10 @@ use shipshape_crds::Document;
 use tokio::sync::watch;
 
 use super::*;
-use crate::cluster::{Cache, Watches, testing::ScriptedServer};
+use crate::{
+    cluster::{Cache, Watches, testing::ScriptedServer},
+    pods::census::Census,
+};
 
 const RETRY_SECONDS: u64 = 120;
 
@@ -78,6 +79,8 @@ fn failed() -> Acted {
 }
 
 fn survey(pods: &Cache<Pod>) -> Survey<'_> {
+    let census = Arc::<Census>::default();
+    pods.set_index(census.clone());
     Survey {
         now: "2021-01-01T00:00:00Z".parse().unwrap(),
         pods: pods.read(),
@@ -86,7 +89,7 @@ fn survey(pods: &Cache<Pod>) -> Survey<'_> {
         has_webhook: true,
         closure: None,
         draft_advice: None,
-        replicas: OnceCell::new(),
+        replicas: census.replicas(),
     }
 }
 

@@ -12,9 +12,9 @@ use prost::Message;
 use serde_json::json;
 use shipshape_core::{
     object::ObjectKey,
-    pods::{Plan, Pod},
+    pods::{Node, Plan, Pod},
     reach::Scope,
-    rightsizing::{QuotaTally, Sized, load_at},
+    rightsizing::{QuotaTally, Sized, Workload, load_at},
 };
 use shipshape_crds::{Document, PolicyKey, Spec};
 use shipshape_proto::v1::{Described, PlanItem};
@@ -25,7 +25,8 @@ use super::{
 };
 use crate::{
     advice_cache::AdviceByWorkload,
-    pods::{Sizer, SizingError, claims::Claim, survey::Survey},
+    cluster::{Cache, Cursor, TimeSlice, drain_slice},
+    pods::{NotReady, Sizer, SizingError, claims::Claim, survey::Survey},
     policy::Policy,
 };
 
@@ -51,107 +52,160 @@ impl Sizer {
 
     /// What the draft with this key would do. This does not make the dry runs that come before a disruption.
     ///
-    /// `running` is from [`Self::policies_with_drafts`], and `room` is the number of bytes left for descriptions.
+    /// `running` is from [`Self::policies_with_drafts`], and `room` is the number of bytes left for descriptions. The
+    /// pods that it would change are named only with `list_all`.
     pub async fn plan(
         &self,
         key: &PolicyKey,
         running: &[Arc<Policy>],
         advice: &[Described],
         room: usize,
+        list_all: bool,
     ) -> Result<DraftPlan, SizingError> {
         let Some(draft) = running.iter().find(|policy| policy.key == *key) else { return Ok(DraftPlan::default()) };
-        let advice = Arc::new(read_advice(advice));
-        self.with_survey(draft, Some(advice.clone()), |survey, scope| match scope {
-            Ok(scope) => {
-                let planner = Planner { sizer: self, draft, running, survey, scope: &scope, advice: &advice };
-                DraftPlan { item: planner.item(), unadvised: planner.unadvised(room) }
+        let advice = Arc::new(read_advice(advice).await);
+        let nodes = self.watch_nodes();
+        loop {
+            let scope = match self.with_survey(draft, |_, scope| scope).await? {
+                Ok(scope) => scope,
+                Err(error) => {
+                    let item = PlanItem { message: error.to_string(), ..PlanItem::default() };
+                    return Ok(DraftPlan { item, unadvised: None });
+                }
+            };
+            let planner = Planner { sizer: self, draft, running, nodes: &nodes, scope: &scope, advice: &advice };
+            match planner.plan(room, list_all).await {
+                Ok(plan) => return Ok(plan),
+                Err(NotReady::Failed(error)) => return Err(error),
+                Err(NotReady::TooSoon) => {}
             }
-            Err(error) => {
-                DraftPlan { item: PlanItem { message: error.to_string(), ..PlanItem::default() }, unadvised: None }
-            }
-        })
-        .await
+        }
     }
 }
 
 /// A workload whose advice cannot be read gets empty advice, as it would get none if the policy ran.
-fn read_advice(advice: &[Described]) -> AdviceByWorkload {
-    let entries = advice.iter().map(|Described { namespace, name, json }| {
+async fn read_advice(described: &[Described]) -> AdviceByWorkload {
+    let mut advice = AdviceByWorkload::new();
+    let mut slice = TimeSlice::begin();
+    for Described { namespace, name, json } in described {
         let workload = ObjectKey { namespace: namespace.as_str().into(), name: name.as_str().into() };
-        (workload, Arc::new(serde_json::from_str(json).unwrap_or_default()))
-    });
-    entries.collect()
+        advice.insert(workload, Arc::new(serde_json::from_str(json).unwrap_or_default()));
+        slice.yield_if_over().await;
+    }
+    advice
 }
 
 struct Planner<'a> {
     sizer: &'a Sizer,
     draft: &'a Arc<Policy>,
     running: &'a [Arc<Policy>],
-    survey: &'a Survey<'a>,
+    nodes: &'a Cache<Node>,
     scope: &'a Scope,
-    advice: &'a AdviceByWorkload,
+    advice: &'a Arc<AdviceByWorkload>,
+}
+
+/// What the draft would do with the pods that have been looked at so far.
+struct Totals {
+    forecast: Forecast,
+    table: SizeTable,
+    /// By namespace.
+    quotas: BTreeMap<String, QuotaTally>,
+    with_pods: BTreeSet<ObjectKey>,
 }
 
 impl Planner<'_> {
+    async fn plan(&self, room: usize, list_all: bool) -> Result<DraftPlan, NotReady> {
+        Ok(DraftPlan { item: self.item(list_all).await?, unadvised: self.unadvised(room).await? })
+    }
+
+    /// Calls `slice` until it returns true, each time with a new survey. Other tasks run in between.
+    async fn in_slices(&self, mut slice: impl FnMut(&Survey) -> bool) -> Result<(), NotReady> {
+        let survey = || Ok::<_, NotReady>(self.sizer.survey(self.nodes)?.with_draft_advice(self.advice.clone()));
+        while !survey().map(|survey| slice(&survey))? {
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
     fn applies_advice(&self) -> bool {
         matches!(&self.draft.spec, Spec::Rightsizing(spec) if spec.sizes_new_pods())
     }
 
-    fn unadvised(&self, room: usize) -> Option<Vec<Described>> {
+    async fn unadvised(&self, room: usize) -> Result<Option<Vec<Described>>, NotReady> {
         if !self.applies_advice() {
-            return None;
+            return Ok(None);
         }
         let path = self.draft.key.path();
-        let replicas = self.sizer.group_by_workload(&self.survey.pods, self.scope);
+        let mut workloads = self.sizer.group_by_workload(self.scope).await.by_workload;
+        workloads.retain(|workload, _| !self.advice.contains_key(workload));
+        let mut workloads = workloads.into_iter();
         let mut descriptions = vec![];
         let mut bytes = 0;
-        self.sizer.describe_workloads(replicas, &self.survey.nodes, self.running, |workload, facts| {
-            let is_governed = facts.brief.as_ref().is_some_and(|brief| brief.policy == path);
-            if !is_governed || self.advice.contains_key(&workload) {
-                return;
-            }
+        let mut add = |survey: &Survey, workload: ObjectKey, pod_keys: &[ObjectKey]| {
+            let facts = self.sizer.describe(&workload, pod_keys, &survey.pods, &survey.nodes, self.running);
+            let is_governed = |facts: &Workload| facts.brief.as_ref().is_some_and(|brief| brief.policy == path);
+            let Some(facts) = facts.filter(is_governed) else { return };
             let json = json!(facts).to_string();
             let described = Described { namespace: workload.namespace.into(), name: workload.name.into(), json };
             bytes += described.encoded_len();
             if bytes <= room {
                 descriptions.push(described);
             }
-        });
-        (bytes > 0).then_some(descriptions)
+        };
+        self.in_slices(|survey| drain_slice(&mut workloads, |(workload, pod_keys)| add(survey, workload, &pod_keys)))
+            .await?;
+        Ok((bytes > 0).then_some(descriptions))
     }
 
-    fn item(&self) -> PlanItem {
-        let mut forecast = Forecast::default();
-        let mut table = SizeTable::default();
-        let mut tallies = BTreeMap::<String, QuotaTally>::new();
-        let mut with_pods = BTreeSet::new();
-        for (key, pod) in self.survey.within(self.scope).filter(|(_, pod)| pod.is_live()) {
-            let name = self.sizer.context.owners.workload(&key.namespace, pod).unwrap_or_else(|| pod.workload.clone());
-            let workload = ObjectKey { namespace: key.namespace.clone(), name: name.into() };
-            if let Some(claim) = self.sizer.claim(self.draft, self.running, self.survey, key, pod) {
-                if let Claim::Own { plan, .. } = &claim
-                    && let Some(sized) = self.final_size(key, pod)
-                {
-                    let mut outlook = self.outlook(&workload, pod, sized, Some(plan));
-                    let tally = tallies.entry(key.namespace.to_string()).or_default();
-                    self.keep_within_quotas(key, pod, tally, &mut outlook);
-                    table.add(&workload, 1, &outlook);
-                }
-                forecast.add(key, claim, self.survey.now);
-            }
-            with_pods.insert(workload);
-        }
+    async fn item(&self, list_all: bool) -> Result<PlanItem, NotReady> {
+        let mut totals = Totals {
+            forecast: Forecast::new(list_all),
+            table: SizeTable::default(),
+            quotas: BTreeMap::new(),
+            with_pods: BTreeSet::new(),
+        };
+        let mut cursor = Cursor::over(self.scope);
+        self.in_slices(|survey| cursor.advance(&survey.pods, |key, pod| self.add_pod(survey, key, pod, &mut totals)))
+            .await?;
+        let Totals { forecast, mut table, with_pods, .. } = totals;
         if self.applies_advice() {
-            let has_no_pod =
-                |workload: &ObjectKey| self.scope.contains(&workload.namespace) && !with_pods.contains(workload);
-            for (workload, template) in self.sizer.workloads().templates(has_no_pod) {
-                let nameless = ObjectKey { namespace: workload.namespace.clone(), name: "".into() };
-                if let Some(sized) = self.final_size(&nameless, &template) {
-                    table.add(&workload, 0, &self.outlook(&workload, &template, sized, None));
-                }
-            }
+            let mut without_pods = self.sizer.workloads().with_template(self.scope);
+            without_pods.retain(|workload| !with_pods.contains(workload));
+            let mut workloads = without_pods.into_iter();
+            self.in_slices(|survey| {
+                drain_slice(&mut workloads, |workload| self.add_template(survey, &workload, &mut table))
+            })
+            .await?;
         }
-        table.into_plan_item(forecast.into_plan_item(self.draft))
+        Ok(table.into_plan_item(forecast.into_plan_item(self.draft)))
+    }
+
+    fn add_pod(&self, survey: &Survey, key: &ObjectKey, pod: &Pod, totals: &mut Totals) {
+        if !pod.is_live() {
+            return;
+        }
+        let name = self.sizer.context.owners.workload(&key.namespace, pod).unwrap_or_else(|| pod.workload.clone());
+        let workload = ObjectKey { namespace: key.namespace.clone(), name: name.into() };
+        if let Some(claim) = self.sizer.claim(self.draft, self.running, survey, key, pod) {
+            if let Claim::Own { plan, .. } = &claim
+                && let Some(sized) = self.sizer.final_size(self.draft, self.running, survey, key, pod)
+            {
+                let mut outlook = self.outlook(&workload, pod, sized, Some(plan));
+                let tally = totals.quotas.entry(key.namespace.to_string()).or_default();
+                self.keep_within_quotas(key, pod, tally, &mut outlook);
+                totals.table.add(&workload, 1, &outlook);
+            }
+            totals.forecast.add(key, claim, survey.now);
+        }
+        totals.with_pods.insert(workload);
+    }
+
+    fn add_template(&self, survey: &Survey, workload: &ObjectKey, table: &mut SizeTable) {
+        let Some(template) = self.sizer.workloads().template(workload) else { return };
+        let nameless = ObjectKey { namespace: workload.namespace.clone(), name: "".into() };
+        if let Some(sized) = self.sizer.final_size(self.draft, self.running, survey, &nameless, &template) {
+            table.add(workload, 0, &self.outlook(workload, &template, sized, None));
+        }
     }
 
     /// Each pod is sized by itself, but the room that one takes in a quota is gone for the next.
@@ -164,10 +218,6 @@ impl Planner<'_> {
             outlook.container_notes.entry(container).or_default().push(note);
         }
         outlook.load_after = load_at(pod, &outlook.after);
-    }
-
-    fn final_size(&self, key: &ObjectKey, pod: &Pod) -> Option<Sized> {
-        self.sizer.final_size(self.draft, self.running, self.survey, key, pod)
     }
 
     /// `plan` is the pod's next step. A template has none.

@@ -19,6 +19,8 @@ use crate::{
 #[derive(Default)]
 pub struct Forecast {
     item: PlanItem,
+    /// Whether the item is to name every pod that would be changed.
+    list_all: bool,
     /// How many pods it would treat in each way, by the verb that the message uses.
     counts: BTreeMap<String, u32>,
     /// Why the first pod that it would not simply change is held back.
@@ -26,6 +28,10 @@ pub struct Forecast {
 }
 
 impl Forecast {
+    pub fn new(list_all: bool) -> Self {
+        Self { list_all, ..Self::default() }
+    }
+
     pub fn add(&mut self, key: &ObjectKey, claim: Claim, now: Timestamp) {
         self.item.matched += 1;
         let (plan, notes) = match claim {
@@ -48,11 +54,13 @@ impl Forecast {
 
     fn add_changed(&mut self, key: &ObjectKey, method: Method, now: Timestamp) {
         self.item.due_now += 1;
-        self.item.objects.push(PlannedObject {
-            namespace: key.namespace.to_string(),
-            name: key.name.to_string(),
-            due_at: Some(now.into()),
-        });
+        if self.list_all {
+            self.item.objects.push(PlannedObject {
+                namespace: key.namespace.to_string(),
+                name: key.name.to_string(),
+                due_at: Some(now.into()),
+            });
+        }
         if self.item.examples.len() < MOST_EXAMPLES {
             self.item.examples.push(key.to_string());
         }

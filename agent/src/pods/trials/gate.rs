@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use compact_str::CompactString;
 use shipshape_core::{
     object::ObjectKey,
     pods::{Blocker, Change, Lowered, Method, Plan, Pod, Purpose, Stage, Step, TrialWait, Wait, Wanted},
@@ -10,7 +11,7 @@ use shipshape_core::{
 
 use super::{budget_kind, slots::OnTrial};
 use crate::{
-    cluster::{Cache, NotReady, WatchFailed},
+    cluster::{IndexedCache, NotReady, WatchFailed},
     pods::{
         Sizer,
         reach::{is_dry_run, reverts, trial_period},
@@ -40,26 +41,38 @@ impl<'a> Candidate<'a> {
 }
 
 impl Sizer {
-    pub(in crate::pods) fn budgets(&self) -> &Cache<DisruptionBudget> {
-        let watch = || Cache::new(&self.watches, &budget_kind(), DisruptionBudget::of, self.changed.clone());
+    pub(in crate::pods) fn budgets(&self) -> &IndexedCache<DisruptionBudget> {
+        let term = |budget: &DisruptionBudget| CompactString::from(budget.required_value().unwrap_or_default());
+        let watch =
+            || IndexedCache::new(&self.watches, &budget_kind(), DisruptionBudget::of, term, self.changed.clone());
         self.trials.budgets.get_or_init(watch)
+    }
+
+    /// Shows `read` the budgets that cover the pod.
+    fn with_budgets<T>(
+        &self,
+        Candidate { key, pod, .. }: Candidate,
+        read: impl FnOnce(&[&DisruptionBudget]) -> T,
+    ) -> T {
+        let label_values = pod.labels.iter().map(|(_, value)| CompactString::from(value));
+        self.budgets().search(&key.namespace, label_values, |mut budgets| {
+            budgets.retain(|budget| budget.covers(&pod.labels));
+            read(&budgets)
+        })
     }
 
     /// The name of a budget that covers the pod and allows no disruption, so that none of its limits may fall.
     pub(in crate::pods) fn strict_budget(&self, candidate: Candidate) -> Option<String> {
-        let budgets = self.budgets().read();
-        let mut covering = budgets.in_namespace(&candidate.key.namespace);
-        let (key, _) = covering.find(|(_, budget)| budget.allows_none() && budget.covers(&candidate.pod.labels))?;
-        candidate.needs_trial().then(|| key.name.to_string())
+        if !candidate.needs_trial() {
+            return None;
+        }
+        self.with_budgets(candidate, |covering| {
+            covering.iter().find(|budget| budget.allows_none()).map(|budget| budget.name().to_owned())
+        })
     }
 
-    /// Tells the webhooks, which have no watch of budgets, whose limits must stay.
-    pub(in crate::pods) fn note_strict_budgets<'a>(&self, candidates: impl Iterator<Item = Candidate<'a>>) {
-        let mut by_workload = HashMap::<ObjectKey, bool>::new();
-        for candidate in candidates.filter(|candidate| candidate.pod.has_controller) {
-            let Some(workload) = self.context.workload_key(candidate.key, candidate.pod) else { continue };
-            *by_workload.entry(workload).or_default() |= self.strict_budget(candidate).is_some();
-        }
+    /// Tells the webhooks, which have no watch of budgets, for each workload whether its limits must stay.
+    pub(in crate::pods) fn note_strict_budgets(&self, by_workload: HashMap<ObjectKey, bool>) {
         let records = &self.trials.records;
         for (workload, is_strict) in by_workload {
             if records.is_loaded() && records.read(&workload, |record| record.keeps_limits != is_strict) {
@@ -139,14 +152,11 @@ impl Sizer {
             on_trial: count_others(&mut shown.iter().chain(&reserved).filter(|other| other.workload == *workload)),
             passed: passed.filter(|(size, _)| !wanted.is_below(size)).map(|(_, count)| count).sum(),
         };
-        let budgets = self.budgets().read();
-        let in_namespace = budgets.in_namespace(&key.namespace).map(|(_, budget)| budget);
-        let covering: Vec<_> = in_namespace.filter(|budget| budget.covers(&pod.labels)).collect();
         let on_trial_under = |budget: &DisruptionBudget| {
             let on_trial = findings.on_trial_in(&key.namespace).chain(&reserved);
             count_others(&mut on_trial.filter(|other| budget.covers(&other.labels)))
         };
-        trial::allowance(pod.vitals.ready, peers, &covering, on_trial_under)
+        self.with_budgets(candidate, |covering| trial::allowance(pod.vitals.ready, peers, covering, on_trial_under))
     }
 
     /// The annotation that the pod must get before this step, if it needs one.

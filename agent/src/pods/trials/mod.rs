@@ -19,7 +19,7 @@ pub(super) use gate::{Candidate, raises_or};
 use parking_lot::Mutex;
 use records::Records;
 use review::Findings;
-pub(super) use review::NewHarm;
+pub(super) use review::{NewHarm, Review};
 use serde_json::json;
 use shipshape_core::{
     object::{ObjectKey, Resource},
@@ -30,7 +30,7 @@ pub(super) use slots::Slot;
 use slots::Slots;
 pub use store::Shard;
 
-use crate::{cluster::Cache, policy::Policy};
+use crate::{cluster::IndexedCache, policy::Policy};
 
 #[derive(Default)]
 pub(super) struct Trials {
@@ -39,7 +39,7 @@ pub(super) struct Trials {
     pub slots: Arc<Slots>,
     findings: Mutex<Findings>,
     /// They are watched from the first policy that sizes pods on.
-    budgets: OnceLock<Cache<DisruptionBudget>>,
+    budgets: OnceLock<IndexedCache<DisruptionBudget>>,
 }
 
 pub(super) fn budget_kind() -> Resource {

@@ -18,7 +18,8 @@ use crate::{
     pods::{
         Sizer,
         claims::Claim,
-        reach::{changes_pods, trial_period},
+        give_back::sized_by,
+        reach::{changes_pods, follows_advice, trial_period},
         survey::Survey,
     },
     policy::Policy,
@@ -49,9 +50,66 @@ pub struct NewHarm {
     pub harm: Harm,
 }
 
-pub struct Review {
-    pub new_harms: Vec<NewHarm>,
-    pub is_provisional: bool,
+/// A review that is under way. The gate goes by the last one until this is finished.
+pub struct Review<'a> {
+    sizer: &'a Sizer,
+    running: &'a [Arc<Policy>],
+    findings: Findings,
+    down_before: HashMap<String, Timestamp>,
+    /// The reservations that the watch had shown before any pod was judged, so that the findings take their place.
+    shown: Vec<String>,
+    /// The deleted policies for which no pod has turned up yet that an HPA may misread, by their marks.
+    unautoscaled: HashSet<String>,
+}
+
+impl<'a> Review<'a> {
+    pub fn begin(sizer: &'a Sizer, running: &'a [Arc<Policy>], survey: &Survey) -> Self {
+        let mut departed = sizer.trials.departed.policies();
+        // While the autoscalers are not known, any of these policies may have such a pod.
+        departed.retain(|policy| follows_advice(policy) && sizer.workloads().check().is_ok());
+        Self {
+            sizer,
+            running,
+            findings: Findings::default(),
+            down_before: sizer.trials.findings.lock().nodes_last_down.clone(),
+            shown: sizer.trials.slots.shown(&survey.pods),
+            unautoscaled: departed.iter().map(|policy| policy.mark()).collect(),
+        }
+    }
+
+    pub fn add(&mut self, survey: &Survey, key: &ObjectKey, pod: &Pod) -> Option<NewHarm> {
+        if let Some(mark) = sized_by(pod)
+            && self.unautoscaled.contains(mark)
+            && self.sizer.may_be_misread(key, pod)
+        {
+            self.unautoscaled.remove(mark);
+        }
+        let lowered = pod.lowered.as_deref()?;
+        let policy = &self.sizer.guardian(self.running, survey, key, pod)?;
+        let workload = ObjectKey { namespace: key.namespace.clone(), name: lowered.workload.as_str().into() };
+        let is_node_down = !pod.node.is_empty() && survey.nodes.get(&pod.node).is_none_or(Node::is_down);
+        let last_down = if is_node_down { Some(survey.now) } else { self.down_before.get(&pod.node).copied() };
+        self.findings.nodes_last_down.extend(last_down.map(|last_down| (pod.node.clone(), last_down)));
+        self.findings.is_provisional |= is_node_down;
+        self.sizer.review_pod(&LoweredPod { key, pod, lowered, workload, policy }, survey, &mut self.findings)
+    }
+
+    /// Returns false if some finding could change with time alone.
+    pub fn finish(self) -> bool {
+        let Self { sizer, mut findings, shown, unautoscaled, .. } = self;
+        sizer.note_trials_under_way(&findings);
+        sizer.forget_departed(std::mem::take(&mut findings.guardians), &unautoscaled);
+        sizer.trials.slots.release(&shown);
+        let watched = std::mem::take(&mut findings.with_lower_cpu_limit);
+        sizer.context.throttling.closely_watched.send_if_modified(|current| {
+            let is_changed = *current != watched;
+            *current = watched;
+            is_changed
+        });
+        let is_final = !findings.is_provisional;
+        *sizer.trials.findings.lock() = findings;
+        is_final
+    }
 }
 
 /// A lowered pod, with the policy that answers for it.
@@ -116,35 +174,6 @@ impl Sizer {
         among_running.or_else(|| self.trials.departed.policies().into_iter().find(|policy| has_sized(policy)))
     }
 
-    pub(in crate::pods) fn review_trials(&self, running: &[Arc<Policy>], survey: &Survey) -> Review {
-        let mut findings = Findings::default();
-        let down_before = self.trials.findings.lock().nodes_last_down.clone();
-        let mut new_harms = vec![];
-        for (key, pod) in &survey.pods.objects {
-            let Some(lowered) = pod.lowered.as_deref() else { continue };
-            let Some(policy) = &self.guardian(running, survey, key, pod) else { continue };
-            let workload = ObjectKey { namespace: key.namespace.clone(), name: lowered.workload.as_str().into() };
-            let is_node_down = !pod.node.is_empty() && survey.nodes.get(&pod.node).is_none_or(Node::is_down);
-            let last_down = if is_node_down { Some(survey.now) } else { down_before.get(&pod.node).copied() };
-            findings.nodes_last_down.extend(last_down.map(|last_down| (pod.node.clone(), last_down)));
-            findings.is_provisional |= is_node_down;
-            let subject = LoweredPod { key, pod, lowered, workload, policy };
-            new_harms.extend(self.review_pod(&subject, survey, &mut findings));
-        }
-        self.note_trials_under_way(&findings);
-        self.forget_departed(std::mem::take(&mut findings.guardians), survey);
-        self.trials.slots.release_shown(&survey.pods);
-        let watched = std::mem::take(&mut findings.with_lower_cpu_limit);
-        self.context.throttling.closely_watched.send_if_modified(|current| {
-            let is_changed = *current != watched;
-            *current = watched;
-            is_changed
-        });
-        let is_provisional = findings.is_provisional;
-        *self.trials.findings.lock() = findings;
-        Review { new_harms, is_provisional }
-    }
-
     fn review_pod(&self, subject: &LoweredPod, survey: &Survey, findings: &mut Findings) -> Option<NewHarm> {
         let LoweredPod { key, pod, lowered, workload, policy } = subject;
         let trial_period = trial_period(policy);
@@ -207,15 +236,17 @@ impl Sizer {
         Some(NewHarm { key: (*key).clone(), uid: pod.uid.clone(), harm })
     }
 
-    fn forget_departed(&self, mut needed: HashSet<PolicyKey>, survey: &Survey) {
-        let now = survey.now;
+    fn forget_departed(&self, mut needed: HashSet<PolicyKey>, unautoscaled: &HashSet<String>) {
+        let now = self.context.api.now();
         let departed = &self.trials.departed;
         for (_, harm) in self.trials.records.holds(now) {
             if departed.since(&harm.blame.policy).is_some_and(|since| harm.at >= since) {
                 needed.insert(harm.blame.policy);
             }
         }
-        departed.keep_only(&needed, &self.departed_with_autoscaled_pods(survey), now);
+        let mut autoscaled = departed.policies();
+        autoscaled.retain(|policy| follows_advice(policy) && !unautoscaled.contains(&policy.mark()));
+        departed.keep_only(&needed, &autoscaled.iter().map(|policy| policy.key.clone()).collect(), now);
     }
 
     /// Tells the webhooks which workloads have a pod on trial.
@@ -250,12 +281,12 @@ impl Sizer {
         }
     }
 
-    pub(in crate::pods) fn forget_old_records(&self, survey: &Survey) {
-        let workloads = survey.pods.objects.iter().filter_map(|(key, pod)| self.context.workload_key(key, pod));
-        let with_pods: HashSet<ObjectKey> = workloads.collect();
+    pub(in crate::pods) async fn forget_old_records(&self) {
+        let mut with_pods = HashSet::new();
+        self.pods.visit(|key, pod| with_pods.extend(self.context.workload_key(key, pod))).await;
+        let now = self.context.api.now();
         let records = &self.trials.records;
-        for workload in records.find(|workload, record| !with_pods.contains(workload) && record.is_obsolete(survey.now))
-        {
+        for workload in records.find(|workload, record| !with_pods.contains(workload) && record.is_obsolete(now)) {
             records.remove(&workload);
         }
     }

@@ -4,8 +4,10 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use shipshape_core::{object::ObjectKey, pods::Pod};
-use shipshape_crds::selector::Labels;
+use shipshape_core::{
+    object::ObjectKey,
+    pods::{LabelSet, Pod},
+};
 use tokio::time::Instant;
 
 use crate::cluster::Contents;
@@ -19,7 +21,7 @@ pub struct OnTrial {
     pub key: ObjectKey,
     pub uid: String,
     pub workload: ObjectKey,
-    pub labels: Labels,
+    pub labels: LabelSet,
 }
 
 impl OnTrial {
@@ -58,17 +60,26 @@ impl Slots {
         pods.filter(|pod| pod.key.namespace == namespace).cloned().collect()
     }
 
-    /// Ends the reservations of the changes that these pods show.
-    pub(super) fn release_shown(&self, pods: &Contents<Pod>) {
-        self.0.lock().retain(|uid, reservation| {
-            let Some(changed) = reservation.changed else { return true };
+    /// The UIDs of the reservations whose changes these pods show.
+    pub(super) fn shown(&self, pods: &Contents<Pod>) -> Vec<String> {
+        let is_over = |uid: &String, reservation: &Reservation| {
+            let Some(changed) = reservation.changed else { return false };
             let pod = pods.objects.get(&reservation.pod.key).filter(|pod| pod.uid == *uid && !pod.terminating);
             let is_shown = pod.is_none_or(|pod| {
                 let lowered = pod.lowered.as_deref().filter(|lowered| lowered.since >= reservation.made);
                 lowered.is_some_and(|lowered| pod.sizes().is_below(&lowered.last_good))
             });
-            !is_shown && changed.elapsed() < SHOWS_WITHIN
-        });
+            is_shown || changed.elapsed() >= SHOWS_WITHIN
+        };
+        let reservations = self.0.lock();
+        reservations.iter().filter(|(uid, reservation)| is_over(uid, reservation)).map(|(uid, _)| uid.clone()).collect()
+    }
+
+    pub(super) fn release(&self, uids: &[String]) {
+        let mut reservations = self.0.lock();
+        for uid in uids {
+            reservations.remove(uid);
+        }
     }
 }
 

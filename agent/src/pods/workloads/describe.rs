@@ -21,54 +21,54 @@ struct Replica<'a> {
     pod: &'a Pod,
 }
 
-/// The pods within a scope, grouped by workload.
-pub struct Replicas<'a> {
-    scope: Scope,
-    /// The name in each key is the workload's `Kind/name`.
-    by_workload: BTreeMap<ObjectKey, Vec<Replica<'a>>>,
+/// The workloads within a scope, including those that have no pod.
+#[derive(Default)]
+pub struct Replicas {
+    /// The keys of each workload's pods. The name in a workload's key is its `Kind/name`.
+    pub by_workload: BTreeMap<ObjectKey, Vec<ObjectKey>>,
     /// Some pod is left out, because its workload has yet to be looked up.
     pub is_partial: bool,
 }
 
 impl Sizer {
-    pub fn group_by_workload<'a>(&self, pods: &'a Contents<Pod>, scope: &Scope) -> Replicas<'a> {
-        let mut replicas = Replicas { scope: scope.clone(), by_workload: BTreeMap::new(), is_partial: false };
-        for (key, pod) in pods.objects.iter().filter(|(key, _)| scope.contains(&key.namespace)) {
-            let Some(name) = self.context.owners.workload(&key.namespace, pod) else {
-                replicas.is_partial = true;
-                continue;
-            };
-            let workload = ObjectKey { namespace: key.namespace.clone(), name: name.into() };
-            replicas.by_workload.entry(workload).or_default().push(Replica { key, pod });
+    pub async fn group_by_workload(&self, scope: &Scope) -> Replicas {
+        let mut replicas = Replicas::default();
+        let add = |key: &ObjectKey, pod: &Pod| match self.context.workload_key(key, pod) {
+            Some(workload) => replicas.by_workload.entry(workload).or_default().push(key.clone()),
+            None => replicas.is_partial = true,
+        };
+        self.pods.visit_within(scope, add).await;
+        for workload in self.workloads().with_template(scope) {
+            replicas.by_workload.entry(workload).or_default();
         }
         replicas
     }
 
-    /// Shows `see` each workload, as described by its newest live pod, or by its template if it has no pod.
+    /// Forgets the capacities that have been reported for nodes which have gone.
+    pub fn forget_gone_nodes(&self, nodes: &Nodes) {
+        self.workloads().capacities.lock().forget_gone(nodes);
+    }
+
+    /// Describes a workload by its newest live pod, or by its template if it has no pod. `None` if it has neither any more.
     ///
     /// The caller has the pod cache locked, so nothing that this reads may be locked by someone who waits for the pods.
-    pub fn describe_workloads(
+    pub fn describe(
         &self,
-        Replicas { scope, by_workload, .. }: Replicas,
+        workload: &ObjectKey,
+        pod_keys: &[ObjectKey],
+        pods: &Contents<Pod>,
         nodes: &Nodes,
         running: &[Arc<Policy>],
-        mut see: impl FnMut(ObjectKey, Workload),
-    ) {
-        self.workloads().capacities.lock().forget_gone(nodes);
+    ) -> Option<Workload> {
         let describer = Describer { sizer: self, nodes, running };
-        let has_no_pod =
-            |workload: &ObjectKey| scope.contains(&workload.namespace) && !by_workload.contains_key(workload);
-        for (workload, template) in self.workloads().templates(has_no_pod) {
-            let nameless = ObjectKey { namespace: workload.namespace.clone(), name: "".into() };
-            let facts = describer.describe(&workload, Replica { key: &nameless, pod: &template }, &[]);
-            see(workload, facts);
+        let replicas: Vec<_> =
+            pod_keys.iter().filter_map(|key| Some(Replica { key, pod: pods.objects.get(key)? })).collect();
+        if let Some(&model) = replicas.iter().max_by_key(|replica| (replica.pod.is_live(), replica.pod.created)) {
+            return Some(describer.describe(workload, model, &replicas));
         }
-        for (workload, replicas) in by_workload {
-            let newest = replicas.iter().max_by_key(|replica| (replica.pod.is_live(), replica.pod.created));
-            let Some(&model) = newest else { continue };
-            let facts = describer.describe(&workload, model, &replicas);
-            see(workload, facts);
-        }
+        let template = self.workloads().template(workload)?;
+        let nameless = ObjectKey { namespace: workload.namespace.clone(), name: "".into() };
+        Some(describer.describe(workload, Replica { key: &nameless, pod: &template }, &[]))
     }
 }
 

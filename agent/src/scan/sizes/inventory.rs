@@ -206,8 +206,8 @@ impl Namespace {
         for container in &mut facts.containers {
             container.is_injected = own.is_some_and(|own| !own.containers.contains(&container.name));
         }
-        let layers = [own.map(|own| &own.labels), Some(&model.labels), Some(&namespace.labels)];
-        facts.labels = grouping::merge(layers.into_iter().flatten().flat_map(grouping::pairs));
+        let own_labels = own.into_iter().flat_map(|own| grouping::pairs(&own.labels));
+        facts.labels = grouping::merge(own_labels.chain(model.labels.iter()).chain(grouping::pairs(&namespace.labels)));
         facts.limits = NamespaceLimits::of(&Vec::from_iter(&self.limit_ranges), &Vec::from_iter(&self.quotas), model);
         let most_replicas = scalers.iter().filter_map(|scaler| scaler.max_replicas);
         facts.scale = most_replicas.fold(own.map(|own| own.scale).unwrap_or_default(), Scale::at_least);

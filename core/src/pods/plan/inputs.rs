@@ -10,7 +10,7 @@ use shipshape_crds::{
 
 use crate::{
     calendar::Closure,
-    pods::{Nodes, Pod},
+    pods::{Nodes, Pod, view::PodSpec},
 };
 
 /// The other pods of a pod's workload, apart from those that have finished.
@@ -46,9 +46,9 @@ impl Nodes {
             return false;
         }
         let placement = pod.placement.as_deref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
-        let eligible = self.eligible_for(&placement);
-        let could_hold = |name: &&str| self.capacity_of(name).is_some_and(|capacity| pod.load.fits_in(capacity));
-        !eligible.is_empty() && !eligible.iter().any(could_hold)
+        let mut eligible = self.eligible(PodSpec::new(&placement)).peekable();
+        let could_hold = |name: &str| self.capacity_of(name).is_some_and(|capacity| pod.load.fits_in(capacity));
+        eligible.peek().is_some() && !eligible.any(could_hold)
     }
 
     /// Why the pod's node can resize no pod in place, if it cannot.
