@@ -52,8 +52,10 @@ impl HeldSet {
 
     fn has_room_for(&self, wanted: &[Wanted]) -> bool {
         let is_counted = |name| self.spent.contains(&name) || self.recent.contains_key(&name);
-        let more = wanted.iter().filter(|object| self.covers(object.name) && !is_counted(object.name)).count();
-        more == 0 || self.spent.len() + self.recent.len() + more <= self.limit as usize
+        let covered = || wanted.iter().filter(|object| self.covers(object.name));
+        let more = covered().filter(|object| !is_counted(object.name)).count();
+        // Even objects that are counted already may not fit, since a later hold can lower the limit.
+        covered().next().is_none() || self.spent.len() + self.recent.len() + more <= self.limit as usize
     }
 
     /// Returns whether `spent` has grown.
@@ -181,5 +183,28 @@ impl<Id: Clone + Ord> HeldObjects<Id> {
             has_changed |= self.start_expiry(id, now);
         }
         has_changed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use super::*;
+
+    fn backlog(names: Range<u64>) -> Vec<Wanted> {
+        names.map(|name| Wanted { name, is_backlog: true }).collect()
+    }
+
+    #[test]
+    fn a_later_hold_with_a_lower_limit_binds_the_objects_that_were_counted_under_the_first() {
+        let now = Timestamp::UNIX_EPOCH;
+        let mut held_objects = HeldObjects::default();
+        held_objects.remember("maps", 1, MaxDue::Policy(7), &backlog(0..10));
+        assert_eq!(held_objects.admit(&backlog(0..6), now), Ok(true));
+
+        held_objects.remember("maps", 3, MaxDue::Policy(4), &backlog(0..10));
+        assert_eq!(held_objects.admit(&backlog(0..6), now), Err(MaxDue::Shared(4)));
+        assert_eq!(held_objects.admit(&backlog(10..20), now), Ok(false));
     }
 }

@@ -207,6 +207,8 @@ impl World {
     fn connect(&mut self) {
         if let Some(process) = &self.process {
             self.session.get_or_insert_with(|| Session::open(&mut self.database, &process.accepted));
+            // A restored cluster may be back at a generation that the database knows.
+            self.promises.knows_of_adoption &= self.database.needs_adoption();
             return;
         }
         let mut process = Process::start(self.etcd.store.as_ref(), self.counted, self.etcd.is_unattended, self.flaw);
