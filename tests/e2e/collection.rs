@@ -49,18 +49,20 @@ fn levels(samples: &[Sample]) -> Vec<u32> {
 /// The slots that the hub has stored, in order of time, under the key `Kind/name container`.
 fn stored_slots(database: &Database) -> Result<BTreeMap<String, Vec<Slot>>> {
     let rows = database.sql(
-        "SELECT workload || ' ' || container, day, encode(body, 'hex'), encode(open_slots, 'hex')
-         FROM series JOIN usage_blocks ON series_id = series.id ORDER BY day",
+        "SELECT workload || ' ' || container, encode(open_slots, 'hex'), string_agg(day || ':' || encode(body, 'hex'), ' ')
+         FROM series JOIN usage_blocks ON series_id = series.id GROUP BY series.id",
     )?;
     let mut stored = BTreeMap::<String, Vec<Slot>>::new();
     for row in rows.lines() {
-        let [series, day, body, open] = row.split('|').collect::<Vec<_>>().try_into().ok().context("four columns")?;
-        let day: i64 = day.parse()?;
-        let mut block = Block::decode(&from_hex(body)?)?;
-        for (_, detail) in Details::decode(&from_hex(open)?)?.slots.range(day * DAY..(day + 1) * DAY) {
-            block.merge(detail);
+        let [series, open, days] = row.split('|').collect::<Vec<_>>().try_into().ok().context("three columns")?;
+        let mut blocks = BTreeMap::<i64, Block>::new();
+        for (day, body) in days.split(' ').filter_map(|day| day.split_once(':')) {
+            blocks.insert(day.parse()?, Block::decode(&from_hex(body)?)?);
         }
-        stored.entry(series.into()).or_default().extend(block.slots(day));
+        for (start, detail) in Details::decode(&from_hex(open)?)?.slots {
+            blocks.entry(Block::day_of(start)).or_default().merge(&detail);
+        }
+        stored.entry(series.into()).or_default().extend(blocks.iter().flat_map(|(day, block)| block.slots(*day)));
     }
     Ok(stored)
 }

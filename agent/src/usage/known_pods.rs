@@ -48,7 +48,8 @@ pub(super) struct KnownPod {
 impl KnownPod {
     pub fn new(pod: &Pod, workload: String, unix_seconds: i64) -> Self {
         let lasting = pod.containers.iter().filter(|container| container.role != Role::Init);
-        let containers = lasting.map(|container| container.name.clone()).collect();
+        let mut containers: Vec<String> = lasting.map(|container| container.name.clone()).collect();
+        containers.shrink_to_fit();
         let mut runs = vec![];
         Run::follow(&mut runs, pod, unix_seconds);
         Self { workload, containers, runs, is_job: is_owned_by_job(pod), uid: pod.uid.clone(), seen: Instant::now() }
@@ -77,11 +78,20 @@ impl<'a> KnownPods<'a> {
     /// The nodes on which some pod may be running.
     pub fn nodes(&self) -> BTreeSet<String> {
         let pods = self.pods.read();
-        pods.objects.values().filter(|pod| !pod.finished && !pod.node.is_empty()).map(|pod| pod.node.clone()).collect()
+        let mut nodes = BTreeSet::new();
+        for pod in pods.objects.values().filter(|pod| !pod.finished && !pod.node.is_empty()) {
+            if !nodes.contains(&pod.node) {
+                nodes.insert(pod.node.clone());
+            }
+        }
+        nodes
     }
 
     /// The pods that may be running on these nodes.
     pub fn on_nodes(&self, nodes: &BTreeSet<String>) -> BTreeSet<ObjectKey> {
+        if nodes.is_empty() {
+            return BTreeSet::new();
+        }
         let pods = self.pods.read();
         let on_nodes = pods.objects.iter().filter(|(_, pod)| !pod.finished && nodes.contains(&pod.node));
         on_nodes.map(|(key, _)| key.clone()).collect()
@@ -93,25 +103,10 @@ impl<'a> KnownPods<'a> {
 
     pub async fn refresh(&self) {
         self.context.owners.learn_all(&self.context.api, self.pods).await;
-        let pods = self.pods.read();
-        let mut by_key = self.by_key();
         let now = Instant::now();
         let unix_seconds = self.context.api.now().as_second();
-        for (key, pod) in &pods.objects {
-            let workload = self.context.owners.workload(&key.namespace, pod);
-            if let Some(known) = by_key.get_mut(key).filter(|known| known.uid == pod.uid) {
-                known.seen = now;
-                Run::follow(&mut known.runs, pod, unix_seconds);
-                // An orphan may have been adopted.
-                if let Some(workload) = workload.filter(|_| pod.has_controller) {
-                    known.workload = workload;
-                }
-            } else if let Some(workload) = workload {
-                by_key.insert(key.clone(), KnownPod::new(pod, workload, unix_seconds));
-            } else {
-                by_key.remove(key);
-            }
-        }
+        self.pods.visit(|key, pod| self.note(key, pod, unix_seconds)).await;
+        let mut by_key = self.by_key();
         by_key.retain(|_, known| now - known.seen < REMEMBERED_FOR);
         for (key, known) in by_key.iter() {
             for run in known.runs.iter().filter(|run| !run.is_job) {
@@ -119,6 +114,23 @@ impl<'a> KnownPods<'a> {
             }
         }
         self.warm_ups.forget_gone_workloads();
+    }
+
+    fn note(&self, key: &ObjectKey, pod: &Pod, unix_seconds: i64) {
+        let workload = self.context.owners.workload(&key.namespace, pod);
+        let mut by_key = self.by_key();
+        if let Some(known) = by_key.get_mut(key).filter(|known| known.uid == pod.uid) {
+            known.seen = Instant::now();
+            Run::follow(&mut known.runs, pod, unix_seconds);
+            // An orphan may have been adopted.
+            if let Some(workload) = workload.filter(|_| pod.has_controller) {
+                known.workload = workload;
+            }
+        } else if let Some(workload) = workload {
+            by_key.insert(key.clone(), KnownPod::new(pod, workload, unix_seconds));
+        } else {
+            by_key.remove(key);
+        }
     }
 
     /// Takes note of pods even while nothing is being uploaded.

@@ -1,6 +1,7 @@
 //! Collects containers' usage, groups it by workload, and gets it to the hub. Also measures their CPU throttling.
 
 mod buffer;
+mod hold;
 mod known_pods;
 mod kubelet;
 mod metrics_api;
@@ -12,6 +13,7 @@ mod warm_up;
 
 use std::{convert::Infallible, future::pending, path::Path, sync::Arc};
 
+pub use buffer::Unsent;
 use known_pods::KnownPods;
 pub use prometheus::{Past, Roster, WorkloadKind};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -25,6 +27,7 @@ pub use throttling::watch_throttling;
 use tokio::sync::watch;
 
 use crate::{
+    advice_cache::AdviceCache,
     cluster::{self, Api, Cache, Owners, Watches},
     config::Config,
     error::Error,
@@ -33,9 +36,11 @@ use crate::{
 
 /// What collecting usage needs of the agent.
 pub struct Context {
+    pub advice: Arc<AdviceCache>,
     pub api: Api,
     pub config: Arc<Config>,
     pub owners: Arc<Owners>,
+    pub unsent: Arc<Unsent>,
 }
 
 /// One container of one pod.
@@ -94,6 +99,22 @@ pub async fn collect_on_own_node(context: &Context, link: Option<&Link>) -> Resu
     let watches = Watches::narrowed(context.api.clone(), &format!("spec.nodeName={node}"));
     let pods = Cache::new(&watches, &Resource::pods(), Pod::of, watch::Sender::default());
     kubelet::collect(context, link, &KnownPods::new(context, &pods).await).await
+}
+
+/// Sends what this replica sampled while it led, and then does nothing more. With a node of its own, it is still sampling.
+pub async fn hand_over_as_standby(context: &Context, link: Option<&Link>) -> Infallible {
+    if let Some(link) = link.filter(|_| own_node(&context.config).is_none()) {
+        context.unsent.hand_over(link).await;
+    }
+    pending().await
+}
+
+/// Sends what has been sampled, once sampling has stopped.
+pub async fn hand_over_at_shutdown(context: &Context, link: Option<&Link>) {
+    let Some(link) = link else { return };
+    if tokio::time::timeout(context.config.drain_timeout, context.unsent.hand_over(link)).await.is_err() {
+        tracing::warn!("the hub has not taken the latest usage, so its history will have a gap");
+    }
 }
 
 /// The certificates, in DER, of the PEM file that `flag` names.

@@ -1,6 +1,6 @@
 //! Each pod's samples, by workload and container, on their way to the hub.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map::Entry};
 
 use shipshape_core::usage::{PodSample, condense};
 use shipshape_proto::v1::UsageSeries;
@@ -59,8 +59,22 @@ impl SeriesSet {
     pub fn add(&mut self, key: SeriesKey, mut samples: Vec<PodSample>) {
         if !samples.is_empty() {
             condense(&mut samples);
-            self.0.entry(key).or_default().extend(samples);
+            self.extend(key, samples);
         }
+    }
+
+    /// Adds samples of any pods.
+    pub fn extend(&mut self, key: SeriesKey, samples: Vec<PodSample>) {
+        match self.0.entry(key) {
+            Entry::Occupied(mut entry) => entry.get_mut().extend(samples),
+            Entry::Vacant(entry) => {
+                entry.insert(samples);
+            }
+        }
+    }
+
+    pub fn replace(&mut self, key: SeriesKey, samples: Vec<PodSample>) {
+        self.0.insert(key, samples);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -132,7 +146,7 @@ pub(super) mod tests {
 
     use super::*;
 
-    fn key() -> SeriesKey {
+    pub fn key() -> SeriesKey {
         SeriesKey { namespace: "default".into(), workload: "Deployment/web".into(), container: "app".into() }
     }
 

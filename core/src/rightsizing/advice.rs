@@ -10,7 +10,10 @@ use shipshape_crds::{
 };
 
 use super::{Age, Brief, Fit, NamespaceLimits, forecast::Forecast, holds, is_default, quota::QuotaShare};
-use crate::{pods::Load, usage::Profile};
+use crate::{
+    pods::Load,
+    usage::{Profile, RaiseLevels},
+};
 
 pub(super) const OUT_OF_DATE: &str = "its newest sample is too old to lower it by";
 pub(super) const THROTTLED: &str =
@@ -77,6 +80,9 @@ pub struct ContainerAdvice {
     pub steady_beyond_quota: Amounts,
     #[serde(skip_serializing_if = "is_default")]
     pub tracking_beyond_quota: Amounts,
+    /// The usage that the agent reports at once. No bound applies to these, since they are the recommender's own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub raise_levels: RaiseLevels,
     /// The CPU that the container needs to start, with headroom. It is `None` if no start has been seen.
     #[serde(skip_serializing_if = "is_default")]
     pub startup_cpu: Option<Quantity>,

@@ -157,6 +157,7 @@ fn advise_container(name: &str, workload: &Workload, container: &Reserved, histo
         name: container.name.clone(),
         steady: bounds.requests(&history.steady),
         tracking: bounds.requests(&history.tracking),
+        raise_levels: history.raise_levels,
         startup_cpu: history.startup_millicores.map(with_headroom).map(Quantity::from_millicores),
         memory_limit,
         worst_day: history.steady.memory_bytes.map(Quantity::from_bytes),

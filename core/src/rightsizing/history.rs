@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::usage::{self, DAY_SECONDS, Profile, Recommender};
+use crate::usage::{self, DAY_SECONDS, Profile, RaiseLevels, Recommender};
 
 const HOUR_SECONDS: i64 = 3600;
 /// A CronJob may never add up to a day of running, so its runs on this many days count as a day of history.
@@ -13,6 +13,7 @@ const CRON_JOB_DAYS_PER_DAY: u64 = 7;
 pub struct History {
     pub steady: usage::Advice,
     pub tracking: usage::Advice,
+    pub raise_levels: RaiseLevels,
     /// The time that samples cover.
     pub hours: u32,
     /// How many days have any sample.
@@ -81,6 +82,7 @@ impl History {
         Self {
             steady: recommender.advice(Profile::Steady),
             tracking: recommender.advice(Profile::Tracking),
+            raise_levels: recommender.raise_levels(),
             hours,
             days,
             hours_without_cpu: hours.saturating_sub(cpu_hours),

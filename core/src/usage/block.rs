@@ -1,6 +1,7 @@
 //! The stored form of one day of one container's usage.
 
 mod detail;
+mod earlier;
 mod encoding;
 #[cfg(test)]
 mod tests;
@@ -8,7 +9,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 pub use detail::{Detail, Details, condense};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{DAY_SECONDS, FormatError, PodId, PodSample, Replicas, SLOT_SECONDS, Slot};
 
@@ -31,7 +32,7 @@ struct Entry {
 }
 
 /// The only pod of a slot, and when it ran. With the summary, that is the slot's whole detail. This is a stored format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 struct SolePod {
     pod: PodId,
     first_minute: u8,
@@ -115,7 +116,7 @@ impl Block {
         encoding::encode(&self.entries)
     }
 
-    /// Also reads version 1, whose slots [have only peaks](Slot::has_only_peaks).
+    /// Also reads earlier versions. The slots of version 1 [have only peaks](Slot::has_only_peaks).
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
         // A map that is built from sorted entries in one go is faster to make, and denser, than one built by insertion.
         Ok(Self { entries: BTreeMap::from_iter(encoding::decode(bytes)?) })

@@ -1,4 +1,4 @@
-//! The stored form of blocks and checkpoints: a version byte, and then the value in postcard.
+//! The stored form of checkpoints, start-up needs and earlier blocks: a version byte, and then the value in postcard.
 //!
 //! Postcard stores no field names, so the order and the types of a stored struct's fields must never change.
 

@@ -2,15 +2,18 @@
 //!
 //! A [`Pool`] gathers five minutes of every pod's samples, and sums them up as a [`Slot`]. A [`Block`] stores one day of
 //! slots. A [`Recommender`] folds slots and OOM kills into [`Advice`].
+//! An agent keeps a slot's samples in a [`Held`] until the slot ends, unless they exceed the [`RaiseLevels`].
 //! A [`Start`] gives the CPU that one start of a container needed, and [`Startups`] remembers those figures.
 
 mod advice;
 mod block;
+mod columns;
 mod control;
 mod counter;
 mod cycle;
 mod discovery;
 mod format;
+mod held;
 mod kills;
 mod pid;
 mod pool;
@@ -27,9 +30,10 @@ pub use block::{Block, Detail, Details, Merged, condense};
 pub use counter::CpuCounter;
 pub use discovery::{Product, PrometheusService, find_prometheus};
 pub use format::FormatError;
+pub use held::{Held, Release};
 pub use kills::Kill;
 pub use pool::Pool;
-pub use recommender::Recommender;
+pub use recommender::{RaiseLevels, Recommender};
 pub use sample::{PodId, PodSample, Sample};
 pub use slot::{Replicas, Slot};
 pub(crate) use spread::{Point, percentile};

@@ -1,7 +1,9 @@
 //! The recommender: a fold over one series' slots, with both profiles in a kilobyte or two of state.
 
+mod levels;
 mod state;
 
+pub use levels::RaiseLevels;
 use serde::{Deserialize, Serialize};
 use state::{
     MEMORY_PERIOD, STEADY, STEADY_DAYS, State, TRACKING_CPU, TRACKING_CPU_SLOTS, TRACKING_MEMORY,
@@ -19,8 +21,6 @@ use super::{
 const VERSION: u8 = 3;
 
 const HOUR: i64 = 3600;
-/// Collectors on different nodes do not send in step, so the slots this far behind the newest may still change.
-const OPEN_SECONDS: i64 = 2 * SLOT_SECONDS;
 
 /// The unit in which a resource's loops count, and the built-in bounds on advice in that unit.
 struct Unit {
@@ -102,6 +102,9 @@ impl LoopOutput<'_> {
 }
 
 impl Recommender {
+    /// Collectors on different nodes do not send in step, so the slots this far behind the newest may still change.
+    pub const OPEN_SECONDS: i64 = 2 * SLOT_SECONDS;
+
     pub fn new(targets: Targets) -> Self {
         Self { targets, ..Self::default() }
     }
@@ -128,7 +131,7 @@ impl Recommender {
 
     /// Whether `slot` is at most two slots before the newest. To count an older one, fold the stored history again.
     pub fn accepts(&self, slot: &Slot) -> bool {
-        self.open.last().is_none_or(|newest| newest.start().saturating_sub(slot.start()) <= OPEN_SECONDS)
+        self.open.last().is_none_or(|newest| newest.start().saturating_sub(slot.start()) <= Self::OPEN_SECONDS)
     }
 
     fn take(&mut self, slot: &Slot, feedback: Feedback) {
@@ -159,6 +162,15 @@ impl Recommender {
         }
         self.hold(held);
         self.while_filling = is_filling.then(|| self.current.controls_mut().map(|control| control.request));
+    }
+
+    /// Notes that the slots before `end` have all their samples. Otherwise a slot that came in parts, or that lacks some
+    /// minutes, counts as filling until the next one opens.
+    pub fn end_slots_before(&mut self, end: i64) {
+        if self.while_filling.is_some() && self.open.last().is_some_and(|newest| newest.at < end) {
+            self.while_filling = None;
+            self.fold_open_slots(false, Feedback::On);
+        }
     }
 
     fn fold_open_slots(&mut self, is_filling: bool, feedback: Feedback) {

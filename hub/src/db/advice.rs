@@ -129,12 +129,14 @@ pub async fn replace_recommendations(
     Ok(())
 }
 
-/// `now` is in Unix seconds.
-pub async fn aged(executor: impl PgExecutor<'_>, now: i64) -> sqlx::Result<Vec<AgedWorkloads>> {
+/// Returns at most `limit` workloads, which are those that aged first. `now` is in Unix seconds.
+pub async fn aged(executor: impl PgExecutor<'_>, now: i64, limit: i64) -> sqlx::Result<Vec<AgedWorkloads>> {
     let rows = sqlx::query!(
-        r#"SELECT cluster_id, array_agg(namespace) AS "namespaces!", array_agg(name) AS "names!"
-           FROM workloads WHERE ages_at <= $1 GROUP BY 1"#,
-        now
+        r#"SELECT cluster_id AS "cluster_id!", array_agg(namespace) AS "namespaces!", array_agg(name) AS "names!"
+           FROM (SELECT cluster_id, namespace, name FROM workloads WHERE ages_at <= $1 ORDER BY ages_at LIMIT $2) aged
+           GROUP BY 1"#,
+        now,
+        limit
     )
     .fetch_all(executor)
     .await?;

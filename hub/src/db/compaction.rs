@@ -28,23 +28,77 @@ pub struct BlockKey {
     pub day: i64,
 }
 
-/// The ids of the clusters that have at least `least` uploads waiting.
-pub async fn clusters_with_batches(executor: impl PgExecutor<'_>, least: i64) -> sqlx::Result<Vec<i32>> {
-    sqlx::query_scalar!("SELECT cluster_id FROM usage_batches GROUP BY 1 HAVING count(*) >= $1 ORDER BY 1", least)
+/// Which of a cluster's uploads a pass takes. It takes the oldest first, and at least one.
+#[derive(Clone, Copy)]
+pub struct Portion {
+    pub most_batches: i64,
+    /// No further upload is taken once there are this many series.
+    pub enough_series: i64,
+    /// It leaves the uploads that end slots, if their first slot is after this time.
+    pub leaves_ended_after: i64,
+}
+
+pub struct TakenBatch {
+    pub body: Vec<u8>,
+    /// The portion had room for more uploads, but not for their series.
+    pub has_more: bool,
+}
+
+/// The clusters that have at least `least` uploads waiting, apart from those that [`Portion::leaves_ended_after`] leaves.
+/// The one that has waited longest is first.
+pub async fn clusters_with_batches(
+    executor: impl PgExecutor<'_>,
+    least: i64,
+    leaves_ended_after: i64,
+) -> sqlx::Result<Vec<i32>> {
+    sqlx::query_scalar!(
+        "SELECT cluster_id FROM usage_batches WHERE NOT (ends_slots AND first_slot > $2)
+         GROUP BY 1 HAVING count(*) >= $1 ORDER BY min(id)",
+        least,
+        leaves_ended_after
+    )
+    .fetch_all(executor)
+    .await
+}
+
+/// The one that has waited longest is first.
+pub async fn clusters_with_ended_slots(executor: impl PgExecutor<'_>) -> sqlx::Result<Vec<i32>> {
+    sqlx::query_scalar!("SELECT cluster_id FROM usage_batches WHERE ends_slots GROUP BY 1 ORDER BY min(id)")
         .fetch_all(executor)
         .await
 }
 
-/// Removes a cluster's oldest uploads from the queue, and returns their bodies in order.
-pub async fn take_batches(executor: impl PgExecutor<'_>, cluster_id: i32, limit: i64) -> sqlx::Result<Vec<Vec<u8>>> {
+/// Whether one of the cluster's waiting uploads has a slot that begins before this time.
+pub async fn has_batch_before(executor: impl PgExecutor<'_>, cluster_id: i32, time: i64) -> sqlx::Result<bool> {
     sqlx::query_scalar!(
-        r#"WITH taken AS (
-               DELETE FROM usage_batches WHERE cluster_id = $1
-               AND id IN (SELECT id FROM usage_batches WHERE cluster_id = $1 ORDER BY id LIMIT $2) RETURNING id, body
-           )
-           SELECT body AS "body!" FROM taken ORDER BY id"#,
+        r#"SELECT EXISTS (SELECT FROM usage_batches WHERE cluster_id = $1 AND first_slot < $2) AS "exists!""#,
         cluster_id,
-        limit
+        time
+    )
+    .fetch_one(executor)
+    .await
+}
+
+/// Removes some of a cluster's uploads from the queue, and returns them in order.
+pub async fn take_batches(
+    executor: impl PgExecutor<'_>,
+    cluster_id: i32,
+    portion: Portion,
+) -> sqlx::Result<Vec<TakenBatch>> {
+    sqlx::query_as!(
+        TakenBatch,
+        r#"WITH waiting AS (
+               SELECT id, sum(series_count) OVER (ORDER BY id) - series_count < $3::bigint AS fits FROM usage_batches
+               WHERE cluster_id = $1 AND NOT (ends_slots AND first_slot > $4) ORDER BY id LIMIT $2
+           ), taken AS (
+               DELETE FROM usage_batches WHERE cluster_id = $1 AND id = ANY(ARRAY(SELECT id FROM waiting WHERE fits))
+               RETURNING id, body
+           )
+           SELECT body AS "body!", EXISTS (SELECT FROM waiting WHERE NOT fits) AS "has_more!" FROM taken ORDER BY id"#,
+        cluster_id,
+        portion.most_batches,
+        portion.enough_series,
+        portion.leaves_ended_after,
     )
     .fetch_all(executor)
     .await
@@ -108,6 +162,12 @@ pub async fn mark_for_refold(executor: impl PgExecutor<'_>, series_ids: &[i64]) 
         .execute(executor)
         .await?;
     Ok(())
+}
+
+pub async fn clusters_with_refolds(executor: impl PgExecutor<'_>, limit: i64) -> sqlx::Result<Vec<i32>> {
+    sqlx::query_scalar!("SELECT DISTINCT cluster_id FROM series WHERE needs_refold ORDER BY 1 LIMIT $1", limit)
+        .fetch_all(executor)
+        .await
 }
 
 /// Takes the mark off some of a cluster's series, and returns them. The caller must refold them before it commits.

@@ -31,8 +31,18 @@ pub struct SeriesRow {
     pub state: Option<Vec<u8>>,
     /// What its starts needed, once one has been measured.
     pub startups: Option<Vec<u8>>,
-    /// Each pod's share of the two newest slots.
+    /// Each pod's share of the newest slots, which the blocks may lack.
     pub open_slots: Option<Vec<u8>>,
+}
+
+impl SeriesRow {
+    pub fn key(&self) -> SeriesKey {
+        SeriesKey {
+            namespace: self.namespace.clone(),
+            workload: self.workload.clone(),
+            container: self.container.clone(),
+        }
+    }
 }
 
 /// What [`save`] writes to a series.
@@ -87,6 +97,31 @@ pub async fn try_lock_cluster_for_compaction(executor: impl PgExecutor<'_>, clus
     .await
 }
 
+/// Like [`try_lock_cluster_for_compaction`], and waits for the lock.
+pub async fn lock_cluster_for_compaction(executor: impl PgExecutor<'_>, cluster_id: i32) -> sqlx::Result<()> {
+    sqlx::query!(
+        "SELECT pg_advisory_xact_lock($1, $2) FROM set_config('idle_in_transaction_session_timeout', '2min', true)",
+        CLUSTER_LOCKS,
+        cluster_id
+    )
+    .execute(executor)
+    .await?;
+    Ok(())
+}
+
+/// Like [`lock_cluster`], but fails after two seconds.
+pub async fn lock_cluster_soon(executor: impl PgExecutor<'_>, cluster_id: i32) -> sqlx::Result<()> {
+    sqlx::query!(
+        "SELECT pg_advisory_xact_lock($1, $2) FROM set_config('lock_timeout', '2s', true)",
+        CLUSTER_LOCKS,
+        cluster_id
+    )
+    .execute(executor)
+    .await?;
+    Ok(())
+}
+
+/// The offset keeps this a look-up of each key. As a join, it could read all of a large cluster's series.
 pub async fn of_workloads(
     executor: impl PgExecutor<'_>,
     cluster_id: i32,
@@ -94,10 +129,11 @@ pub async fn of_workloads(
 ) -> sqlx::Result<Vec<SeriesRow>> {
     sqlx::query_as!(
         SeriesRow,
-        r#"SELECT id, namespace AS "namespace!", workload AS "workload!", container,
+        r#"SELECT id AS "id!", s.namespace AS "namespace!", s.workload AS "workload!", container AS "container!",
                   last_sample, last_kill, last_cpu, last_memory, state, startups, open_slots
-           FROM series JOIN unnest($2::text[], $3::text[]) AS t (namespace, workload) USING (namespace, workload)
-           WHERE cluster_id = $1"#,
+           FROM unnest($2::text[], $3::text[]) AS t (namespace, workload), LATERAL (
+               SELECT * FROM series WHERE (cluster_id, namespace, workload) = ($1, t.namespace, t.workload) OFFSET 0
+           ) s"#,
         cluster_id,
         column(workloads, |key| &key.namespace) as _,
         column(workloads, |key| &key.name) as _,
@@ -106,31 +142,37 @@ pub async fn of_workloads(
     .await
 }
 
-pub async fn find_or_create(
+/// Returns the series that exist. The offset is as in [`of_workloads`].
+pub async fn find(executor: impl PgExecutor<'_>, cluster_id: i32, keys: &[&SeriesKey]) -> sqlx::Result<Vec<SeriesRow>> {
+    sqlx::query_as!(
+        SeriesRow,
+        r#"SELECT id AS "id!", s.namespace AS "namespace!", s.workload AS "workload!", s.container AS "container!",
+                  last_sample, last_kill, last_cpu, last_memory, state, startups, open_slots
+           FROM unnest($2::text[], $3::text[], $4::text[]) AS t (namespace, workload, container), LATERAL (
+               SELECT * FROM series
+               WHERE (cluster_id, namespace, workload, container) = ($1, t.namespace, t.workload, t.container) OFFSET 0
+           ) s"#,
+        cluster_id,
+        column(keys, |key| &key.namespace) as _,
+        column(keys, |key| &key.workload) as _,
+        column(keys, |key| &key.container) as _,
+    )
+    .fetch_all(executor)
+    .await
+}
+
+/// None of the series may exist yet.
+pub async fn create(
     executor: impl PgExecutor<'_>,
     cluster_id: i32,
     keys: &[&SeriesKey],
 ) -> sqlx::Result<Vec<SeriesRow>> {
     sqlx::query_as!(
         SeriesRow,
-        r#"WITH wanted AS (
-               SELECT $1::integer AS cluster_id, *
-               FROM unnest($2::text[], $3::text[], $4::text[]) AS t (namespace, workload, container)
-           ), known AS (
-               SELECT series.* FROM wanted JOIN series USING (cluster_id, namespace, workload, container)
-           ), made AS (
-               INSERT INTO series (cluster_id, namespace, workload, container)
-               SELECT * FROM wanted EXCEPT SELECT cluster_id, namespace, workload, container FROM known RETURNING *
-           )
-           SELECT id AS "id!", namespace AS "namespace!", workload AS "workload!", container AS "container!",
-                  last_sample AS "last_sample?", last_kill AS "last_kill?", last_cpu AS "last_cpu?",
-                  last_memory AS "last_memory?", state AS "state?", startups AS "startups?",
-                  open_slots AS "open_slots?"
-           FROM known
-           UNION ALL
-           SELECT id, namespace, workload, container, last_sample, last_kill, last_cpu, last_memory, state, startups,
-                  open_slots
-           FROM made"#,
+        "INSERT INTO series (cluster_id, namespace, workload, container)
+         SELECT $1, * FROM unnest($2::text[], $3::text[], $4::text[])
+         RETURNING id, namespace, workload, container, last_sample, last_kill, last_cpu, last_memory, state, startups,
+                   open_slots",
         cluster_id,
         column(keys, |key| &key.namespace) as _,
         column(keys, |key| &key.workload) as _,

@@ -22,26 +22,40 @@ pub struct Progress {
     pub reader_version: i64,
 }
 
+pub struct NewBatch {
+    /// An encoded `shipshape.v1.UsageRequest`.
+    pub body: Vec<u8>,
+    pub ends_slots: bool,
+    /// The start of the slot of its oldest sample.
+    pub first_slot: i64,
+    pub series_count: i32,
+}
+
 /// Queues an upload for compaction. The cluster's progress never goes back, unless another version starts again.
 pub async fn append_batch(
     executor: impl PgExecutor<'_>,
     cluster_id: i32,
-    body: &[u8],
+    batch: &NewBatch,
     progress: Option<Progress>,
 ) -> sqlx::Result<()> {
     let complete_until = progress.map(|progress| progress.complete_until);
     let reader_version = progress.map(|progress| progress.reader_version);
     sqlx::query!(
-        "WITH batch AS (INSERT INTO usage_batches (cluster_id, body) VALUES ($1, $2))
+        "WITH batch AS (
+             INSERT INTO usage_batches (cluster_id, body, ends_slots, first_slot, series_count) VALUES ($1, $2, $5, $6, $7)
+         )
          INSERT INTO usage_progress (cluster_id, complete_until, reader_version)
          SELECT $1, $3::bigint, $4::bigint WHERE $3 IS NOT NULL ON CONFLICT (cluster_id)
          DO UPDATE SET complete_until = excluded.complete_until, reader_version = excluded.reader_version
          WHERE excluded.complete_until > usage_progress.complete_until
             OR excluded.reader_version <> usage_progress.reader_version",
         cluster_id,
-        body,
+        batch.body,
         complete_until,
         reader_version,
+        batch.ends_slots,
+        batch.first_slot,
+        batch.series_count,
     )
     .execute(executor)
     .await?;

@@ -1,29 +1,77 @@
-//! Answers one request of the records, usage or advice stream, or the report of a survey.
+//! Answers one request of the records or usage stream, or the report of a survey.
 //!
 //! Each request looks its cluster up again, so a cluster that is removed cannot go on through a stream that it has open.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use shipshape_proto::v1::{
-    AdviceRequest, AdviceResponse, RecordsRequest, RecordsResponse, ReportSurveyRequest, UsageRequest, UsageResponse,
-};
+use parking_lot::Mutex;
+use shipshape_proto::v1::{RecordsRequest, RecordsResponse, ReportSurveyRequest, UsageRequest, UsageResponse};
+use tokio::{sync::Semaphore, time::timeout};
 use tonic::Status;
 use uuid::Uuid;
 
 use super::shared::Link;
-use crate::{error::CallError, pki::Peer, service::NewestAdvice};
+use crate::pki::Peer;
+
+const RAISES_AT_ONCE: usize = 4;
+/// When raises come faster than this allows, the queue is the cheaper way, since it takes them together.
+const TURN_WITHIN: Duration = Duration::from_secs(5);
+
+/// Takes the uploads that call for a raise past the queue. A cluster has one place, so that none can crowd out the others.
+pub(super) struct RaiseLane {
+    turns: Semaphore,
+    clusters: Mutex<HashSet<i32>>,
+}
+
+impl Default for RaiseLane {
+    fn default() -> Self {
+        Self { turns: Semaphore::new(RAISES_AT_ONCE), clusters: Mutex::default() }
+    }
+}
+
+struct Place<'a> {
+    lane: &'a RaiseLane,
+    cluster_id: i32,
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.lane.clusters.lock().remove(&self.cluster_id);
+    }
+}
+
+impl RaiseLane {
+    fn enter(&self, cluster_id: i32) -> Option<Place<'_>> {
+        let was_free = self.clusters.lock().insert(cluster_id);
+        was_free.then(|| Place { lane: self, cluster_id })
+    }
+
+    /// Returns false if the upload has to be queued after all. If a fault is the cause, the queue's loop will report it.
+    async fn compact(&self, link: &Link, cluster_id: i32, batch: &UsageRequest) -> bool {
+        let Some(_place) = self.enter(cluster_id) else { return false };
+        let Ok(_turn) = timeout(TURN_WITHIN, self.turns.acquire()).await else { return false };
+        let now = jiff::Timestamp::now().as_second();
+        let compacted = link.service.compact_at_once(cluster_id, batch, now, link.usage_retention).await;
+        let Ok(Some(samples)) = compacted else { return false };
+        link.metrics.compacted_samples.inc_by(samples);
+        true
+    }
+}
 
 pub async fn store_records(link: Arc<Link>, peer: Arc<Peer>, batch: RecordsRequest) -> Result<RecordsResponse, Status> {
     let journal: Uuid = batch.journal_id.parse().map_err(|_| Status::invalid_argument("journal_id must be a UUID"))?;
-    let cluster = link.service.enrolled(&peer).await?;
+    let cluster = link.enrolled(&peer).await?;
     let sequence = link.service.store_entries(&cluster.name, journal, &batch).await?;
     link.metrics.journal_entries.inc_by(batch.entries.len() as u64);
     Ok(RecordsResponse { sequence })
 }
 
 pub async fn store_usage(link: Arc<Link>, peer: Arc<Peer>, batch: UsageRequest) -> Result<UsageResponse, Status> {
-    let cluster = link.service.enrolled(&peer).await?;
-    link.service.append_usage(cluster.id, &batch).await?;
+    let cluster = link.enrolled(&peer).await?;
+    let is_compacted = batch.calls_for_raise && link.raises.compact(&link, cluster.id, &batch).await;
+    if !is_compacted {
+        link.service.append_usage(cluster.id, &batch).await?;
+    }
     let samples = batch.series.iter().map(|series| series.unix_seconds.len() as u64).sum();
     link.metrics.samples.inc_by(samples);
     Ok(UsageResponse::default())
@@ -31,24 +79,7 @@ pub async fn store_usage(link: Arc<Link>, peer: Arc<Peer>, batch: UsageRequest) 
 
 pub async fn store_survey(link: &Link, peer: &Peer, report: ReportSurveyRequest) -> Result<(), Status> {
     let outcome = report.outcome.ok_or_else(|| Status::invalid_argument("the report has no outcome"))?;
-    let cluster = link.service.enrolled(peer).await?;
+    let cluster = link.enrolled(peer).await?;
     let _turn = link.inventories.acquire().await;
     Ok(link.service.note_survey(cluster.id, outcome).await?)
-}
-
-/// Stores the changes to a cluster's inventory, and returns the advice that its agent lacks.
-pub async fn advise(link: Arc<Link>, peer: Arc<Peer>, request: AdviceRequest) -> Result<AdviceResponse, Status> {
-    let NewestAdvice { cluster_id, serial: newest_serial } = link.service.newest_advice(&peer).await?;
-    let now = jiff::Timestamp::now().as_second();
-    // A database that has been restored lacks what the agent has sent since the backup, and the agent sends only changes.
-    if newest_serial < request.after {
-        return Err(Status::aborted("the hub's database has gone back in time"));
-    }
-    let nothing_new = AdviceRequest { after: newest_serial, ..AdviceRequest::default() };
-    if request == nothing_new {
-        return Ok(AdviceResponse { serial: newest_serial, ..AdviceResponse::default() });
-    }
-    let _turn = link.inventories.acquire().await;
-    link.service.note_inventory(cluster_id, &request, now, link.usage_retention).await.map_err(CallError::from)?;
-    Ok(link.service.advice_after(cluster_id, request.after).await?)
 }

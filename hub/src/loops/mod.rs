@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -13,13 +14,10 @@ use crate::{
     link::Sessions,
     metrics::Metrics,
     notices::{self, Notifier},
-    service::{Backlog, FleetListener, Retention, Service},
+    service::{Backlog, Prices, Retention, Service},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
-
-/// NOTIFY is only a wake-up. If one is lost, this is how late a change can be.
-const RESCAN: Duration = Duration::from_secs(5);
 
 /// An agent tries to reconnect at least every 8 s. Until twice that has passed, one that is away may be on its way.
 const RECONNECTED_AFTER: Duration = Duration::from_secs(16);
@@ -28,6 +26,8 @@ const RECONNECTED_AFTER: Duration = Duration::from_secs(16);
 const COMPACTION_REST_FACTOR: u32 = 2;
 const LONGEST_COMPACTION_REST: Duration = Duration::from_secs(30);
 const LOOK_FOR_BACKFILL_EVERY: Duration = Duration::from_millis(250);
+/// With two, the hub computes for one cluster while PostgreSQL works on the other.
+const CLUSTERS_WITH_ENDED_SLOTS_AT_ONCE: usize = 2;
 
 pub struct Loops {
     pub service: Service,
@@ -35,6 +35,7 @@ pub struct Loops {
     pub notifier: Notifier,
     pub metrics: Arc<Metrics>,
     pub retention: Retention,
+    pub prices: Option<Prices>,
 }
 
 impl Loops {
@@ -50,11 +51,14 @@ impl Loops {
             never = every(SECOND, "deliver notices", || notices::deliver(service)) => never,
             never = every(SECOND, "write to the database", || service.drop_read_only_connections()) => never,
             never = every(SECOND / 4, "compact usage", || self.compact_and_rest()) => never,
+            never = every(SECOND / 2, "compact slots that have ended", || self.compact_ended_slots()) => never,
             never = every(10 * SECOND, "age advice", || service.age_advice()) => never,
             never = every(SECOND, "note rollbacks", || service.note_harms()) => never,
             never = every(SECOND, "renew outdated advice", || service.renew_outdated_advice()) => never,
             never = every(SECOND / 2, "write refusals and sign-ins to the audit", || service.write_audit()) => never,
             never = every(60 * SECOND, "note contact", || service.note_contact(self.sessions.replica)) => never,
+            never = every(2 * SECOND, "renew sums", || service.renew_sums()) => never,
+            never = every(600 * SECOND, "index listings", || service.index_listings(self.prices.as_ref())) => never,
             never = every(600 * SECOND, "expire history", || service.expire(self.retention)) => never,
         }
     }
@@ -63,32 +67,12 @@ impl Loops {
     async fn listen(&self, listening_since: &Mutex<Option<Instant>>) -> sqlx::Result<()> {
         let listener = self.service.start_listening(self.sessions.replica).await?;
         *listening_since.lock() = Some(Instant::now());
-        let ended = self.follow_changes(listener).await;
+        let ended = self.sessions.follow_changes(&self.service, listener).await;
         *listening_since.lock() = None;
         self.sessions.end_all();
         // Whatever ended the listener has probably broken the other connections too.
         self.service.renew_connections();
         ended
-    }
-
-    async fn follow_changes(&self, mut listener: FleetListener) -> sqlx::Result<()> {
-        let mut checked_at = Instant::now();
-        loop {
-            self.sessions.rescan(&self.service).await?;
-            tokio::select! {
-                changed = listener.changed() => changed?,
-                () = self.sessions.opened.notified() => {}
-                () = tokio::time::sleep(RESCAN) => {}
-            }
-            listener.keep_alive().await?;
-            if checked_at.elapsed() >= RESCAN {
-                if !self.service.has_listener(self.sessions.replica).await? {
-                    tracing::warn!("the database no longer has this replica's listener; connecting again");
-                    return Ok(());
-                }
-                checked_at = Instant::now();
-            }
-        }
     }
 
     /// One rollout's failure does not hold up the others. The first error is returned.
@@ -105,11 +89,11 @@ impl Loops {
     /// proportion, which is next to nothing in a small fleet, and which only a backfill interrupts.
     async fn compact_and_rest(&self) -> sqlx::Result<()> {
         let started = Instant::now();
-        let mut result = self.compact(Backlog::Any).await;
+        let mut result = self.compact(Backlog::Any, 1).await;
         let rest = (COMPACTION_REST_FACTOR * started.elapsed()).min(LONGEST_COMPACTION_REST);
         let rest_ends = Instant::now() + rest;
         while let Some(time_left) = rest_ends.checked_duration_since(Instant::now()) {
-            let compacted = self.compact(Backlog::FullPass).await;
+            let compacted = self.compact(Backlog::FullPass, 1).await;
             let made_progress = compacted.as_ref().is_ok_and(|samples| *samples > 0);
             if !made_progress {
                 tokio::time::sleep(time_left.min(LOOK_FOR_BACKFILL_EVERY)).await;
@@ -119,12 +103,22 @@ impl Loops {
         result.map(drop)
     }
 
+    /// Nothing more will come for such slots, so a rest would save no work.
+    async fn compact_ended_slots(&self) -> sqlx::Result<()> {
+        self.compact(Backlog::EndedSlots, CLUSTERS_WITH_ENDED_SLOTS_AT_ONCE).await.map(drop)
+    }
+
     /// One cluster's failure does not hold up the others. Returns how many samples there were, or the first error.
-    async fn compact(&self, backlog: Backlog) -> sqlx::Result<u64> {
+    async fn compact(&self, backlog: Backlog, clusters_at_once: usize) -> sqlx::Result<u64> {
         let mut total = 0;
         let mut first_error = None;
-        for cluster_id in self.service.clusters_with_waiting_usage(backlog).await? {
-            match self.service.compact(cluster_id, Timestamp::now().as_second(), self.retention.usage).await {
+        let turn = |cluster_id: i32| {
+            self.service.compact_backlog(cluster_id, backlog, Timestamp::now().as_second(), self.retention.usage)
+        };
+        let cluster_ids = self.service.clusters_with_waiting_usage(backlog).await?;
+        let mut turns = stream::iter(cluster_ids).map(turn).buffer_unordered(clusters_at_once);
+        while let Some(compacted) = turns.next().await {
+            match compacted {
                 Ok(samples) => {
                     self.metrics.compacted_samples.inc_by(samples);
                     total += samples;

@@ -36,6 +36,8 @@ use crate::{
 
 /// This bounds both the memory of a pass and the size of a response.
 const WORKLOADS_AT_ONCE: usize = 1000;
+/// With a pass about every 15 s, that is enough for five million workloads an hour.
+const AGED_AT_ONCE: i64 = 20_000;
 
 /// Identifies this build of the hub, because another build may give other advice for the same facts. A hub that cannot
 /// read its own executable counts as a new build.
@@ -324,15 +326,18 @@ impl Service {
         Ok(advice)
     }
 
-    /// Renews the advice of workloads whose samples have stopped coming, since no upload will.
+    /// Renews advice that is an hour old, since its samples may have stopped coming. The transactions are short, because
+    /// a raise waits for the cluster's lock.
     pub async fn age_advice(&self) -> sqlx::Result<()> {
         let now = jiff::Timestamp::now().as_second();
-        for aged in db::advice::aged(&self.pool, now).await? {
-            let mut tx = self.pool.begin().await?;
-            if db::series::try_lock_cluster(&mut *tx, aged.cluster_id).await? {
-                renew(&mut tx, aged.cluster_id, aged.workloads.into_iter().collect()).await?;
+        for aged in db::advice::aged(&self.pool, now, AGED_AT_ONCE).await? {
+            for workloads in aged.workloads.chunks(WORKLOADS_AT_ONCE) {
+                let mut tx = self.pool.begin().await?;
+                if db::series::try_lock_cluster(&mut *tx, aged.cluster_id).await? {
+                    renew(&mut tx, aged.cluster_id, workloads.iter().cloned().collect()).await?;
+                }
+                tx.commit().await?;
             }
-            tx.commit().await?;
         }
         Ok(())
     }
@@ -344,6 +349,6 @@ impl Service {
         let has_more = rows.len() == WORKLOADS_AT_ONCE;
         let advice =
             rows.into_iter().map(|row| Described { namespace: row.namespace, name: row.name, json: row.advice });
-        Ok(AdviceResponse { advice: advice.collect(), serial, has_more })
+        Ok(AdviceResponse { advice: advice.collect(), serial, has_more, is_pushed: false })
     }
 }

@@ -2,7 +2,11 @@
 //!
 //! Whoever changes a series must hold its cluster's lock: see [`db::series::lock_cluster`].
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
 
 use shipshape_core::{
     rightsizing::History,
@@ -29,6 +33,22 @@ pub(super) fn accepted_times(now: i64, retention: Duration) -> Range<i64> {
 /// The key of a series that an agent names, made safe to store.
 pub(super) fn storable_key(namespace: &str, workload: &str, container: &str) -> SeriesKey {
     SeriesKey { namespace: db::name(namespace), workload: db::name(workload), container: db::name(container) }
+}
+
+/// The row of each key of `news`.
+pub(super) async fn find_or_create<News>(
+    connection: &mut PgConnection,
+    cluster_id: i32,
+    news: &BTreeMap<SeriesKey, News>,
+) -> sqlx::Result<Vec<SeriesRow>> {
+    let mut keys: Vec<&SeriesKey> = news.keys().collect();
+    let mut rows = db::series::find(&mut *connection, cluster_id, &keys).await?;
+    if rows.len() < keys.len() {
+        let found: BTreeSet<SeriesKey> = rows.iter().map(SeriesRow::key).collect();
+        keys.retain(|key| !found.contains(*key));
+        rows.extend(db::series::create(connection, cluster_id, &keys).await?);
+    }
+    Ok(rows)
 }
 
 pub(super) struct Series {
@@ -91,8 +111,7 @@ impl Series {
         cluster_id: i32,
         news: &BTreeMap<SeriesKey, News>,
     ) -> sqlx::Result<Vec<Self>> {
-        let keys: Vec<&SeriesKey> = news.keys().collect();
-        let rows = db::series::find_or_create(&mut *connection, cluster_id, &keys).await?;
+        let rows = find_or_create(connection, cluster_id, news).await?;
         Self::open_all(connection, rows).await
     }
 
@@ -116,11 +135,7 @@ impl Series {
     }
 
     pub fn key(&self) -> SeriesKey {
-        SeriesKey {
-            namespace: self.row.namespace.clone(),
-            workload: self.row.workload.clone(),
-            container: self.row.container.clone(),
-        }
+        self.row.key()
     }
 
     pub fn workload(&self) -> WorkloadKey {

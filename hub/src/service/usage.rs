@@ -7,7 +7,7 @@ use prost::Message;
 use shipshape_core::{
     backtest::{self, Contender},
     rightsizing::{Brief, Reserved, Workload},
-    usage::{Bound, Kill, Profile, Recommender, Slot},
+    usage::{Bound, Kill, Profile, Recommender, SLOT_SECONDS, Slot},
 };
 use shipshape_crds::{Kind, names::kinds_called, pod_resources::ResourceName};
 use shipshape_proto::{
@@ -27,7 +27,7 @@ use crate::{
     db::{
         self,
         inventory::WorkloadKey,
-        usage::{PastRequests, Progress},
+        usage::{NewBatch, PastRequests, Progress},
     },
     error::CallResult,
 };
@@ -57,7 +57,14 @@ impl Service {
             complete_until: until.seconds.min(now),
             reader_version: batch.reader_version.into(),
         });
-        Ok(db::usage::append_batch(&self.pool, cluster_id, &batch.encode_to_vec(), progress).await?)
+        let oldest = batch.series.iter().flat_map(|series| &series.unix_seconds).min().map_or(now, |at| (*at).max(0));
+        let queued = NewBatch {
+            body: batch.encode_to_vec(),
+            ends_slots: batch.ended_before.is_some() && !batch.calls_for_raise,
+            first_slot: oldest - oldest % SLOT_SECONDS,
+            series_count: batch.series.len() as i32,
+        };
+        Ok(db::usage::append_batch(&self.pool, cluster_id, &queued, progress).await?)
     }
 
     /// The first response of a usage stream, which says how far the cluster's Prometheus has been read.

@@ -20,10 +20,16 @@ use fallback::Fallback;
 use futures::{StreamExt, stream};
 use lines::Line;
 use shipshape_core::usage::{CpuCounter, CpuReading, PodId, PodSample, SLOT_SECONDS, Sample};
+use shipshape_proto::v1::StartupNeed;
 use starts::Starts;
 use tokio::time::MissedTickBehavior;
 
-use super::{ContainerKey, Context, KnownPods, buffer::Buffer, metrics_api::MetricsError, series::SeriesKey};
+use super::{
+    ContainerKey, Context, KnownPods,
+    hold::{Pace, raise_levels},
+    metrics_api::MetricsError,
+    series::{SeriesKey, SeriesSet},
+};
 use crate::{error::Error, link::Link};
 
 const NODES_AT_ONCE: usize = 32;
@@ -65,27 +71,15 @@ struct Round {
 /// Reads the nodes of the known pods.
 pub(super) async fn collect(context: &Context, link: &Link, known_pods: &KnownPods<'_>) -> Result<Infallible, Error> {
     let kubelets = Kubelets::new(&context.config, &context.api, Endpoint::Resource).await?;
-    let buffer = &Buffer::default();
     tracing::info!("usage comes from kubelets, {}", kubelets.route());
-    let upload = link.upload_usage(|mut stream| async move {
-        loop {
-            stream.send(buffer.next().await).await?;
-            buffer.acknowledge();
-        }
-    });
     tokio::select! {
-        never = upload => Ok(never),
-        never = keep_sampling(context, &kubelets, known_pods, buffer) => Ok(never),
+        never = context.unsent.upload(link) => Ok(never),
+        never = keep_sampling(context, &kubelets, known_pods) => Ok(never),
     }
 }
 
 /// In each round a node has one source. If both fail, it has a gap.
-async fn keep_sampling(
-    context: &Context,
-    kubelets: &Kubelets,
-    known_pods: &KnownPods<'_>,
-    buffer: &Buffer,
-) -> Infallible {
+async fn keep_sampling(context: &Context, kubelets: &Kubelets, known_pods: &KnownPods<'_>) -> Infallible {
     let mut counters = Counters::new();
     let mut starts = Starts::default();
     let mut fallback = Fallback::default();
@@ -113,7 +107,12 @@ async fn keep_sampling(
 
         round.measurements.extend(sampled.unwrap_or_default());
         known_pods.refresh().await;
-        file(round.measurements, known_pods, &mut starts, buffer);
+        let Filed { samples, needs } = file(round.measurements, known_pods, &mut starts);
+        let levels_of = |series: &SeriesKey| raise_levels(&context.advice, series);
+        if context.unsent.push(samples, now, Pace::of(&context.config), levels_of) {
+            context.advice.expect_raise();
+        }
+        context.unsent.push_startups(needs);
         starts.forget_finished(now);
     }
 }
@@ -127,32 +126,31 @@ fn describe_trouble(errors: &[ScrapeError], of_fallback: Option<&MetricsError>) 
     })
 }
 
+#[derive(Default)]
+struct Filed {
+    samples: SeriesSet,
+    needs: Vec<StartupNeed>,
+}
+
 /// Files each measurement under its workload. The CPU of a start also goes into its need.
-fn file(
-    measurements: Vec<(ContainerKey, Measurement)>,
-    known_pods: &KnownPods<'_>,
-    starts: &mut Starts,
-    buffer: &Buffer,
-) {
+fn file(measurements: Vec<(ContainerKey, Measurement)>, known_pods: &KnownPods<'_>, starts: &mut Starts) -> Filed {
     let by_key = known_pods.by_key();
-    let mut needs = vec![];
-    buffer.push(|series_set| {
-        for (container, measurement) in measurements {
-            let known = by_key.get(&container.pod).filter(|known| known.containers.contains(&container.name));
-            let Some(known) = known else { continue };
-            let series = SeriesKey::of(&container, &known.workload);
-            let mut sample = measurement.of_pod(&container.pod.name);
-            if let Some(run) = known.run_of(&container.name) {
-                let warm_up = known_pods.warm_ups.of_run(&series, run);
-                sample.is_starting = run.is_starting_between(measurement.rate_since, sample.at)
-                    || warm_up.is_some_and(|warm_up| warm_up.covers(&sample));
-                let need = measurement.cpu.and_then(|reading| starts.note(&container, run, reading));
-                needs.extend(need.map(|need| run.report(series.clone(), need)));
-            }
-            series_set.add(series, vec![sample]);
+    let mut filed = Filed::default();
+    for (container, measurement) in measurements {
+        let known = by_key.get(&container.pod).filter(|known| known.containers.contains(&container.name));
+        let Some(known) = known else { continue };
+        let series = SeriesKey::of(&container, &known.workload);
+        let mut sample = measurement.of_pod(&container.pod.name);
+        if let Some(run) = known.run_of(&container.name) {
+            let warm_up = known_pods.warm_ups.of_run(&series, run);
+            sample.is_starting = run.is_starting_between(measurement.rate_since, sample.at)
+                || warm_up.is_some_and(|warm_up| warm_up.covers(&sample));
+            let need = measurement.cpu.and_then(|reading| starts.note(&container, run, reading));
+            filed.needs.extend(need.map(|need| run.report(series.clone(), need)));
         }
-    });
-    buffer.push_startups(needs);
+        filed.samples.add(series, vec![sample]);
+    }
+    filed
 }
 
 async fn scrape_all(kubelets: &Kubelets, nodes: BTreeSet<String>, earlier: &Counters, now: i64) -> Round {

@@ -1,7 +1,7 @@
 //! Reads cAdvisor's metrics from Prometheus in order of time, from where the hub has them up to the present.
 //!
-//! The past, an outage and the present are all read the same way. Nothing is buffered: while the hub is away, the
-//! samples wait in Prometheus.
+//! The past, an outage and the present are all read the same way. The present is held until its slot ends, and counts
+//! as complete only then. Nothing else is buffered: while the hub is away, the samples wait in Prometheus.
 
 mod answers;
 mod cfs;
@@ -20,7 +20,11 @@ mod testing;
 mod window;
 mod workloads;
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use answers::Failure;
 pub(super) use cfs::read_cfs;
@@ -37,7 +41,11 @@ use tonic::Status;
 use window::{Sources, Window};
 pub use workloads::WorkloadKind;
 
-use super::{Context, KnownPods, series::SeriesSet};
+use super::{
+    Context, KnownPods,
+    hold::{Hold, Outgoing, Pace, raise_levels},
+    series::{SeriesKey, SeriesSet},
+};
 use crate::{
     error::Error,
     link::{Link, UsageStream},
@@ -47,6 +55,8 @@ use crate::{
 const POINTS_IN_A_WINDOW: usize = 120_000;
 /// The index knows time only roughly, so a shorter window would name no fewer pods.
 const FEWEST_STEPS: usize = 12;
+/// This is less than the shortest interval at which samples are held, so that it delays no reading.
+const LONGEST_STAGGER_MILLIS: u64 = 8000;
 
 pub(super) async fn collect(
     context: &Context,
@@ -54,21 +64,31 @@ pub(super) async fn collect(
     known_pods: &KnownPods<'_>,
     url: &Url,
 ) -> Result<Infallible, Error> {
-    let reader = Reader { context, known_pods, client: Client::new(url, &context.config.prometheus)? };
+    let client = Client::new(url, &context.config.prometheus)?;
+    let stagger = Duration::from_millis(RandomState::new().hash_one(()) % LONGEST_STAGGER_MILLIS);
+    let reader = Reader { context, known_pods, client, stagger };
     tokio::select! {
         never = link.upload_usage(|stream| reader.feed(stream)) => Ok(never),
         never = known_pods.keep_fresh() => Ok(never),
     }
 }
 
-/// `complete` goes with the last batch.
-async fn send_samples(mut samples: SeriesSet, complete: Option<i64>, stream: &mut UsageStream) -> Result<(), Status> {
-    while !samples.is_empty() {
-        let series = samples.take_batch();
-        let complete_until = complete.filter(|_| samples.is_empty()).map(|seconds| Timestamp { seconds, nanos: 0 });
-        stream.send(UsageRequest { series, complete_until, reader_version: READER_VERSION, startups: vec![] }).await?;
+async fn send(request: UsageRequest, stream: &mut UsageStream) -> Result<(), Status> {
+    stream.send(UsageRequest { reader_version: READER_VERSION, ..request }).await
+}
+
+/// Sends what is due. `complete` goes with the last batch.
+async fn send_due(outgoing: &mut Outgoing, complete: Option<i64>, stream: &mut UsageStream) -> Result<(), Status> {
+    while let Some(request) = outgoing.take_due() {
+        let complete = complete.filter(|_| outgoing.due.is_empty());
+        let complete_until = complete.map(|seconds| Timestamp { seconds, nanos: 0 });
+        send(UsageRequest { complete_until, ..request }, stream).await?;
     }
     Ok(())
+}
+
+async fn send_samples(due: SeriesSet, complete: Option<i64>, stream: &mut UsageStream) -> Result<(), Status> {
+    send_due(&mut Outgoing { due, ..Outgoing::default() }, complete, stream).await
 }
 
 /// As much of the grid's beginning as can be held, and the names of the pods that ran then.
@@ -92,6 +112,8 @@ struct Reader<'a> {
     context: &'a Context,
     known_pods: &'a KnownPods<'a>,
     client: Client,
+    /// Every cluster's slot ends in the same second, so each reader waits for a time of its own before it sends one.
+    stagger: Duration,
 }
 
 impl Reader<'_> {
@@ -104,6 +126,7 @@ impl Reader<'_> {
         let mut ahead = Progress::ahead_of_rereading(stream.complete_until, stream.reader_version);
         let mut starts = Starts::default();
         let mut departed = Departed::default();
+        let mut hold = Hold::default();
         let mut was_silent = false;
         loop {
             let horizon = self.context.api.now().as_second() - delay;
@@ -135,13 +158,45 @@ impl Reader<'_> {
             };
             let (grid, pods) = narrow(grid, |grid| self.pods(grid)).await;
             let series_set = self.read(grid, &pods, &mut departed).await;
-            let Some(seconds) = progress.advance(grid, series_set.newest()) else { continue };
-            send_samples(series_set, Some(seconds), &mut stream).await?;
+            let is_past = horizon - progress.read > DETAILED_SECONDS;
+            let is_to_be_sent = progress.advance(grid, series_set.newest()).is_some();
+            let samples = if is_to_be_sent { series_set } else { SeriesSet::default() };
+            if is_past {
+                // This window began with the slot that was being held.
+                hold = Hold::default();
+                send_samples(samples, Some(progress.complete), &mut stream).await?;
+            } else {
+                let mut outgoing = Outgoing::default();
+                let levels_of = |series: &SeriesKey| raise_levels(&self.context.advice, series);
+                hold.pass(samples, grid.end, Pace::of(config), levels_of, &mut outgoing);
+                self.send_present(outgoing, progress.complete, &mut stream).await?;
+            }
             // A reader that is behind never rests, and starts must not wait for that.
-            if grid.steps() > 1 {
+            if is_to_be_sent && grid.steps() > 1 {
                 self.send_startups(&mut starts, progress.complete, &mut stream).await?;
             }
         }
+    }
+
+    async fn send_present(
+        &self,
+        mut outgoing: Outgoing,
+        complete: i64,
+        stream: &mut UsageStream,
+    ) -> Result<(), Status> {
+        while let Some(request) = outgoing.take_raises() {
+            self.context.advice.expect_raise();
+            send(request, stream).await?;
+        }
+        let complete = outgoing.held_from.map_or(complete, |held_from| held_from.min(complete));
+        if outgoing.held_from.is_some() && !outgoing.due.is_empty() {
+            tokio::time::sleep(self.stagger).await;
+        }
+        send_due(&mut outgoing, Some(complete), stream).await?;
+        while let Some(request) = outgoing.take_early() {
+            send(request, stream).await?;
+        }
+        Ok(())
     }
 
     async fn send_startups(&self, starts: &mut Starts, complete: i64, stream: &mut UsageStream) -> Result<(), Status> {

@@ -2,11 +2,19 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use crate::usage::{FormatError, PodId, PodSample, Pool, Sample, Slot, format};
+use crate::usage::{
+    FormatError, PodId, PodSample, Pool, SLOT_SECONDS, Sample, Slot,
+    columns::{Reader, Writer},
+    format,
+};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
+/// That version is the [`Details`] in postcard.
+const PLAIN_VERSION: u8 = 1;
+/// A working set is a whole number of these, so the remainder takes no room.
+const PAGE_BYTES: u64 = 4096;
 /// A pod may be scraped only once a minute, so a shorter silence is no gap in its usage.
 const LONGEST_SILENCE_SECONDS: i64 = 60;
 
@@ -63,7 +71,7 @@ fn extend(stretch: &mut PodSample, later: &PodSample) {
 }
 
 /// The condensed samples of one slot, which are about one for each pod. This is a stored format.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct Detail {
     pub(super) stretches: Vec<PodSample>,
 }
@@ -127,7 +135,7 @@ impl Detail {
 }
 
 /// The detail of some slots of one series. This is a stored format.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct Details {
     /// The key is the time at which the slot begins.
     pub slots: BTreeMap<i64, Detail>,
@@ -155,11 +163,54 @@ impl Details {
         settled.find(|slot| slot.total_millicores().is_some()).or_else(|| self.slots.values().next_back()?.summary())
     }
 
+    /// How many stretches the slots have together.
+    pub fn stretch_count(&self) -> usize {
+        self.slots.values().map(|detail| detail.stretches.len()).sum()
+    }
+
+    /// One table, in which each pod's stretches follow one another.
     pub fn encode(&self) -> Vec<u8> {
-        format::encode(VERSION, self)
+        let mut rows: Vec<_> = self.slots.values().flat_map(|detail| &detail.stretches).map(stretch_row).collect();
+        rows.sort_by_key(|[pod, ..]| *pod);
+        let mut writer = Writer::new(VERSION);
+        writer.table(&rows);
+        writer.finish()
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        format::decode(VERSION, bytes)
+        let [VERSION, table @ ..] = bytes else { return format::decode(PLAIN_VERSION, bytes) };
+        // No two stretches are the same, so each takes at least a bit.
+        let rows = Reader::new(table).table(table.len() * 8)?;
+        let mut details = Self::default();
+        for stretch in rows.into_iter().map(stretch_of) {
+            details.slots.entry(stretch.slot_start()).or_default().stretches.push(stretch);
+        }
+        Ok(details)
+    }
+}
+
+fn stretch_row(stretch: &PodSample) -> [i64; 9] {
+    [
+        stretch.pod.0.into(),
+        stretch.at.div_euclid(SLOT_SECONDS),
+        stretch.at.rem_euclid(SLOT_SECONDS),
+        stretch.seconds.into(),
+        stretch.is_starting.into(),
+        stretch.cpu_millicores.into(),
+        i64::from(stretch.peak_cpu_millicores) - i64::from(stretch.cpu_millicores),
+        (stretch.memory_bytes / PAGE_BYTES) as i64,
+        (stretch.memory_bytes % PAGE_BYTES) as i64,
+    ]
+}
+
+fn stretch_of([pod, slot, last_second, seconds, is_starting, mean, to_peak, pages, remainder]: [i64; 9]) -> PodSample {
+    PodSample {
+        at: slot.wrapping_mul(SLOT_SECONDS).wrapping_add(last_second),
+        pod: PodId(pod as u32),
+        seconds: seconds as u32,
+        cpu_millicores: mean as u32,
+        peak_cpu_millicores: mean.wrapping_add(to_peak) as u32,
+        memory_bytes: (pages as u64).wrapping_mul(PAGE_BYTES).wrapping_add(remainder as u64),
+        is_starting: is_starting != 0,
     }
 }

@@ -38,7 +38,7 @@ fn version_1_is_read_as_peaks_and_keeps_them_when_it_is_written_again() {
     assert_eq!(Vec::from_iter(block.slots(1)), peaks.map(Slot::of_peaks));
     assert_eq!(Block::decode(&block.encode()).unwrap(), block);
     assert!(matches!(Block::decode(&VERSION_1[..5]), Err(FormatError::Damaged(_))));
-    assert!(matches!(Block::decode(&[3, 0]), Err(FormatError::Version(3))));
+    assert!(matches!(Block::decode(&[4, 0]), Err(FormatError::Version(4))));
 }
 
 #[test]
@@ -60,10 +60,37 @@ fn the_memory_that_an_old_agent_sent_counts_beside_a_named_pod() {
 }
 
 #[test]
-fn version_2_keeps_its_bytes() {
+fn a_block_of_version_2_and_details_of_version_1_are_still_read() {
     let whole = |at, cpu_millicores| PodSample { pod: PodId(7), ..sample("", at, 300, cpu_millicores) };
-    let stored = [2, 1, 0, 5, 1, 7, 0, 4, 2, 20, 0, 8, 4, 0, 0, 0];
-    assert_eq!(block_of(vec![whole(299, 10), whole(599, 12)]).encode(), stored);
+    let block = [2, 1, 0, 5, 1, 7, 0, 4, 2, 20, 0, 8, 4, 0, 0, 0];
+    assert_eq!(Block::decode(&block).unwrap(), block_of(vec![whole(299, 10), whole(599, 12)]));
+    let details = [1, 1, 0, 1, 214, 4, 7, 172, 2, 10, 10, 128, 128, 64, 0];
+    assert_eq!(Details::decode(&details).unwrap(), Details::of(vec![whole(299, 10)]));
+}
+
+#[test]
+fn the_present_formats_keep_their_bytes() {
+    let whole = |pod, at, cpu_millicores| PodSample { pod: PodId(pod), ..sample("", at, 300, cpu_millicores) };
+    let samples = vec![whole(7, 299, 10), whole(7, 899, 12), whole(8, 899, 50)];
+    assert_eq!(block_of(samples.clone()).encode(), [0]);
+    assert_eq!(Details::of(samples).encode(), [0]);
+}
+
+#[test]
+fn a_noisy_day_of_any_number_of_replicas_leaves_room_for_four_in_a_page_of_postgresql() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for pods in [1, 3, 30] {
+        let mut samples = vec![];
+        for at in (29..DAY_SECONDS).step_by(30) {
+            for pod in 1..=pods {
+                let memory_bytes = random.u64(970 * MEBIBYTE..1000 * MEBIBYTE);
+                let reading = Sample { at, cpu_millicores: random.u32(700..1300), memory_bytes };
+                samples.push(PodSample::live(PodId(pod), 30, reading));
+            }
+        }
+        let bytes = block_of(samples).encode().len();
+        assert!(bytes < 1990, "{pods} pods take {bytes} bytes");
+    }
 }
 
 #[test]

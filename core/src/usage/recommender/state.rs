@@ -19,10 +19,10 @@ pub const TRACKING_MEMORY_PERIODS: usize = 7 * PERIODS_A_DAY;
 
 // docs/reference/backtest.md says how these constants were chosen, and what they score.
 pub const HOUR_RANK: f32 = 0.95;
-const SLOT_RANK: f32 = 0.5;
+pub const SLOT_RANK: f32 = 0.5;
 /// A slot is a surge if its CPU at this rank is more than [`SURGE`] times the request.
-const SURGE_RANK: f32 = 0.9;
-const SURGE: f32 = 1.4;
+pub const SURGE_RANK: f32 = 0.9;
+pub const SURGE: f32 = 1.4;
 /// A slot that is filling can be a surge once it has this share of the pods of the slot before, or is this old.
 const SURGE_SHARE_OF_PODS: f32 = 0.9;
 const SURGE_WAIT_SECONDS: i64 = 120;

@@ -75,7 +75,7 @@ async fn a_backfill_over_kubelets_counts_no_pod_twice_and_loses_none() {
 }
 
 #[tokio::test]
-async fn a_single_pod_needs_no_detail_and_its_block_is_written_once_a_slot() {
+async fn a_single_pod_needs_no_detail_and_a_sample_for_an_open_slot_leaves_its_block_alone() {
     let service = service().await;
     let cluster_id = add_cluster(&service, "east").await;
     let noon = yesterday_noon();

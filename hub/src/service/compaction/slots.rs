@@ -1,7 +1,8 @@
 //! Merges new samples into a series' slots, and folds those that change into its recommender.
 //!
-//! A series' two newest slots are open: their detail is in its own row, which a pass rewrites anyway. So most passes
-//! touch no block. Blocks are brought up to date when a sample comes for any other slot, as it does every five minutes.
+//! A series' newest slots are open: their detail is in its own row, which a pass rewrites anyway. So most passes touch no
+//! block. Blocks are brought up to date once an hour, when the open slots have grown large, and when a late sample comes.
+//! The two newest slots then stay open.
 
 use std::{collections::BTreeSet, mem};
 
@@ -10,17 +11,37 @@ use shipshape_core::usage::{Details, SLOT_SECONDS, Slot};
 use super::store::{Checkout, SlotKey};
 use crate::service::series::Series;
 
+const SLOTS_AN_HOUR: i64 = 3600 / SLOT_SECONDS;
+/// An hour of six pods. That takes about 400 bytes, and so leaves the row in a quarter of a page.
+const MOST_OPEN_STRETCHES: usize = 72;
+
+/// Whether the new samples can join the series' open slots, without a look at its blocks.
+fn can_stay_open(series: &Series, arrived: &Details) -> bool {
+    let open = &series.open_slots;
+    let Some(last_sample) = series.row.last_sample else { return false };
+    let Some(first_new_slot) = arrived.slots.keys().find(|start| !open.slots.contains_key(start)) else { return true };
+    // Each series' hour begins at a slot of its own, so that a fleet's blocks are not all written at once.
+    let hour_of = |at: i64| (at.div_euclid(SLOT_SECONDS) + series.row.id).div_euclid(SLOTS_AN_HOUR);
+    *first_new_slot > last_sample
+        && arrived.newest().map(hour_of) == Some(hour_of(last_sample))
+        && open.stretch_count() + arrived.stretch_count() <= MOST_OPEN_STRETCHES
+}
+
 /// The new samples of one series.
 pub(super) struct Arrival<'a> {
     series: &'a mut Series,
     details: Details,
+    /// The slots before this time will get no more samples.
+    ended_before: Option<i64>,
+    stays_open: bool,
     /// A slot has changed that is too old for the recommender to take.
     needs_refold: bool,
 }
 
 impl<'a> Arrival<'a> {
-    pub fn new(series: &'a mut Series, details: Details) -> Self {
-        Self { series, details, needs_refold: false }
+    pub fn new(series: &'a mut Series, details: Details, ended_before: Option<i64>) -> Self {
+        let stays_open = can_stay_open(series, &details);
+        Self { series, details, ended_before, stays_open, needs_refold: false }
     }
 
     pub fn series(&self) -> &Series {
@@ -31,12 +52,12 @@ impl<'a> Arrival<'a> {
         self.needs_refold
     }
 
-    /// The slots that are to be written to blocks, in order. There are none if all new samples are for open slots.
+    /// The slots that are to be written to blocks, in order.
     pub fn slots_to_store(&self) -> Vec<SlotKey> {
-        let open = &self.series.open_slots.slots;
-        if self.details.slots.keys().all(|start| open.contains_key(start)) {
+        if self.stays_open {
             return vec![];
         }
+        let open = &self.series.open_slots.slots;
         let starts: BTreeSet<i64> = self.details.slots.keys().chain(open.keys()).copied().collect();
         starts.into_iter().map(|start| SlotKey { series_id: self.series.row.id, start }).collect()
     }
@@ -50,6 +71,9 @@ impl<'a> Arrival<'a> {
         }
         for slot in slots {
             self.store(slot, checkout, keep_detail_from);
+        }
+        if let Some(end) = self.ended_before {
+            self.series.recommender.end_slots_before(end);
         }
         self.note_totals();
     }

@@ -197,6 +197,7 @@ async fn a_pass_refolds_a_bounded_number_of_series_and_a_later_pass_takes_the_re
     ingest(&service, cluster_id, of_all(noon, 900)).await;
     assert_eq!(count(&service, "series WHERE needs_refold").await, 1);
     assert_eq!(count(&service, distinct_checkpoints).await, 2);
+    assert_eq!(service.clusters_with_waiting_usage(Backlog::Any).await.unwrap(), [cluster_id]);
 
     service.compact(cluster_id, now(), USAGE_RETENTION).await.unwrap();
     assert_eq!(count(&service, "series WHERE needs_refold").await, 0);
