@@ -67,8 +67,11 @@ impl Bucket {
     }
 
     /// Returns how far beyond the horizon the next slot starts, after one is left for each cluster ahead in line.
-    fn wait_beyond_horizon(&self, now: i64) -> i64 {
-        let reserved_for_others = i64::from(self.line.ahead) * self.interval();
+    ///
+    /// A slot that is wider than the tolerance holds up the next by that much. The others are taken to need `width` too.
+    fn wait_beyond_horizon(&self, now: i64, width: i64) -> i64 {
+        let time_per_slot = self.interval() + (width - self.tolerance()).max(0);
+        let reserved_for_others = i64::from(self.line.ahead) * time_per_slot;
         self.next_start(now) + reserved_for_others - now - to_micros(HORIZON)
     }
 
@@ -114,12 +117,13 @@ pub fn grant(buckets: &mut [Bucket], now: i64, request: Ask) -> Grant {
     if buckets.iter().any(|bucket| bucket.limit.per_second == 0.0) {
         return Grant { retry_after: from_micros(SECOND), ..Grant::default() };
     }
-    wait_in_line(buckets, now).unwrap_or_else(|| book_slots(buckets, now, request))
+    wait_in_line(buckets, now, request).unwrap_or_else(|| book_slots(buckets, now, request))
 }
 
 /// Puts the cluster in line for the bucket with the longest wait. Returns `None` if no bucket makes it wait.
-fn wait_in_line(buckets: &[Bucket], now: i64) -> Option<Grant> {
-    let waits = buckets.iter().map(|bucket| bucket.wait_beyond_horizon(now));
+fn wait_in_line(buckets: &[Bucket], now: i64, request: Ask) -> Option<Grant> {
+    let width = to_micros(request.min_width.min(MAX_SLOT_WIDTH));
+    let waits = buckets.iter().map(|bucket| bucket.wait_beyond_horizon(now, width));
     let (index, longest_wait) = waits.enumerate().max_by_key(|(_, wait)| *wait)?;
     if longest_wait <= 0 {
         return None;
@@ -184,6 +188,15 @@ mod tests {
         assert_eq!(owed(0.1, 0.1), 150 * SECOND);
         assert_eq!(owed(0.1, 1.0), 15 * SECOND);
         assert_eq!(owed(0.1, 100.0), 7 * SECOND);
+    }
+
+    #[test]
+    fn a_slot_that_would_fill_the_horizon_does_not_jump_the_line() {
+        let slow_link = Ask { min_width: Duration::from_secs(1), ..REQUEST };
+        let behind_one = |burst| [Bucket { line: Line { length: 1, ahead: 1 }, ..bucket(20.0, burst) }];
+        assert_eq!(grant(&mut behind_one(1), SECOND, slow_link).offsets, []);
+        assert_ne!(grant(&mut behind_one(1), SECOND, REQUEST).offsets, []);
+        assert_ne!(grant(&mut behind_one(40), SECOND, slow_link).offsets, []);
     }
 
     #[test]
