@@ -93,6 +93,10 @@ impl Wallet {
     pub fn receive(&mut self, grant: &Grant, now: Duration) {
         let Some(sent) = self.request_sent.take() else { return };
         self.round_trip = (now - sent).max(self.round_trip * 9 / 10);
+        // A slot that is narrower than the round trip closes before it opens, which counts as missing it.
+        if let Some(missed_by) = (now - sent).checked_sub(grant.width).filter(|_| !grant.offsets.is_empty()) {
+            self.widen_margin(missed_by);
+        }
         for &offset in &grant.offsets {
             let opens = now + offset;
             let closes = sent + offset + grant.width;
@@ -139,10 +143,13 @@ impl Wallet {
 
     fn spend_slot(&mut self, slot: &Range<Duration>, now: Duration) -> bool {
         if now >= slot.end {
-            let missed_by = now - slot.end;
-            self.margin = (self.margin * 5 / 4 + missed_by / 2).min(MAX_MARGIN);
+            self.widen_margin(now - slot.end);
         }
         slot.contains(&now)
+    }
+
+    fn widen_margin(&mut self, missed_by: Duration) {
+        self.margin = (self.margin * 5 / 4 + missed_by / 2).min(MAX_MARGIN);
     }
 
     fn spend_offline(&mut self, now: Duration) -> bool {
@@ -152,5 +159,23 @@ impl Wallet {
         }
         self.next_offline_spend = now + interval;
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_that_arrives_closed_widens_the_next_request() {
+        let round_trip = Duration::from_millis(400);
+        let next_width = |granted_width| {
+            let mut wallet = Wallet::default();
+            wallet.ask(1, Duration::ZERO);
+            let grant = Grant { offsets: vec![Duration::ZERO], width: granted_width, ..Grant::default() };
+            wallet.receive(&grant, round_trip);
+            wallet.ask(1, round_trip).min_width
+        };
+        assert!(next_width(round_trip / 2) > next_width(round_trip * 2));
     }
 }

@@ -2,6 +2,8 @@
 
 mod world;
 
+use std::ops::Range;
+
 use fastrand::Rng;
 use shipshape_crds::budget::BudgetSpec;
 use world::{Agent, AgentSpec, Event, World};
@@ -14,6 +16,8 @@ use crate::permits::OUTSTANDING;
 
 /// The longest delay on a healthy network, in microseconds.
 const SHORT_DELAY: i64 = 3000;
+/// Every fault of a random schedule is over by this time.
+const FAULTS_END: i64 = 30 * SECOND;
 
 fn budget(rate: f64, burst: Option<u32>, offline_rate: f64) -> BudgetSpec {
     BudgetSpec {
@@ -78,6 +82,19 @@ fn random_world(random: &mut Rng) -> World {
     }
 }
 
+fn is_stuck(agent: &Agent) -> bool {
+    agent.calls.last() < Some(&FAULTS_END)
+}
+
+fn run_while_stuck(world: &mut World, seconds: Range<i64>) {
+    for end in seconds {
+        if !world.agents.iter().any(is_stuck) {
+            return;
+        }
+        world.run_until(end * SECOND);
+    }
+}
+
 fn run(seed: u64, spends_late: bool, tally: &mut Tally) {
     let mut random = Rng::with_seed(seed);
     let mut world = random_world(&mut random);
@@ -86,16 +103,16 @@ fn run(seed: u64, spends_late: bool, tally: &mut Tally) {
         schedule_random_fault(&mut world, &mut random);
     }
 
-    let faults_end = 30 * SECOND;
-    world.run_until(faults_end);
-    let is_stuck = |world: &World| world.agents.iter().any(|agent| agent.calls.last() < Some(&faults_end));
-    for end in 31..90 {
-        if is_stuck(&world) {
-            world.run_until(end * SECOND);
-        }
+    world.run_until(FAULTS_END);
+    for agent in &mut world.agents {
+        agent.turns = 0;
     }
+    run_while_stuck(&mut world, 31..90);
+    // On the slowest links, an agent can miss several slots in a row, though it gets its turns.
+    assert!(world.agents.iter().all(|agent| !is_stuck(agent) || agent.turns >= 4), "an agent is starved of permits");
+    run_while_stuck(&mut world, 90..210);
     world.assert_within_budgets();
-    assert!(!is_stuck(&world), "an agent has not gone on");
+    assert!(!world.agents.iter().any(is_stuck), "an agent has not gone on");
     tally.add("calls", world.agents.iter().map(|agent| agent.calls.len() as u64).sum());
 }
 

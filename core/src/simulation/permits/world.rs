@@ -74,6 +74,8 @@ pub struct Agent {
     place: Option<PlaceInLine>,
     /// The time of each call that the agent has sent.
     pub calls: Vec<i64>,
+    /// How many grants with slots the hub has made for it.
+    pub turns: u32,
 }
 
 impl Agent {
@@ -196,6 +198,7 @@ impl World {
         for (&budget, bucket) in budgets.iter().zip(buckets) {
             self.buckets[budget] = bucket;
         }
+        self.agents[index].turns += u32::from(!grant.offsets.is_empty());
         self.agents[index].place =
             grant.in_line.map(|(bucket, expires)| PlaceInLine { budget: budgets[bucket], since, expires });
         let arrival = now + self.random_delay();
