@@ -185,8 +185,11 @@ pub async fn placements(
                SELECT position, a.cluster_id, a.generation, r.number AS revision, phase, message, matched, pending,
                       upcoming, s.revision_id AS spec_id
                FROM head h JOIN assignments a ON a.policy_id = h.id JOIN revisions r ON r.id = a.revision_id
-               LEFT JOIN statuses s ON (s.cluster_id, s.local, s.kind, s.namespace, s.name, s.revision_id)
-                                     = (a.cluster_id, false, h.kind, h.namespace, h.name, a.spec_id::text)
+               -- With a plain join, PostgreSQL may read all of a cluster's statuses for each policy.
+               LEFT JOIN LATERAL (
+                   SELECT * FROM statuses s WHERE (s.cluster_id, s.local, s.kind, s.namespace, s.name)
+                                                = (a.cluster_id, false, h.kind, h.namespace, h.name) LIMIT 1
+               ) s ON s.revision_id = a.spec_id::text
                UNION ALL
                SELECT position, cluster_id, 0, 0, phase, message, matched, pending, upcoming, revision_id
                FROM head JOIN statuses USING (kind, namespace, name) WHERE local AND id IS NULL

@@ -76,7 +76,8 @@ impl RankIndex {
                 sqlx::query(AssertSqlSafe(statement)).execute(&mut connection).await?;
             }
             if wanted.is_empty() {
-                let statement = format!("CREATE INDEX CONCURRENTLY {} ON {} ({})", self.name(), self.table, self.columns);
+                let statement =
+                    format!("CREATE INDEX CONCURRENTLY {} ON {} ({})", self.name(), self.table, self.columns);
                 sqlx::query(AssertSqlSafe(statement)).execute(&mut connection).await?;
             }
             // The server may not yet have noticed the close when the next index asks for the lock.

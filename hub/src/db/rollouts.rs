@@ -60,8 +60,11 @@ pub async fn cluster_reports(
                   has_reported AS "has_reported!"
            FROM policies p CROSS JOIN clusters c
            LEFT JOIN assignments a ON (a.cluster_id, a.policy_id, a.revision_id) = (c.id, p.id, $2)
-           LEFT JOIN statuses s ON (s.cluster_id, s.local, s.kind, s.namespace, s.name, s.revision_id)
-                                 = (c.id, false, p.kind, p.namespace, p.name, a.spec_id::text)
+           -- With a plain join, PostgreSQL may read the statuses of every policy.
+           LEFT JOIN LATERAL (
+               SELECT * FROM statuses s WHERE (s.cluster_id, s.local, s.kind, s.namespace, s.name)
+                                            = (a.cluster_id, false, p.kind, p.namespace, p.name) LIMIT 1
+           ) s ON s.revision_id = a.spec_id::text
            WHERE p.id = $1 ORDER BY c.name"#,
         policy_id,
         revision_id,

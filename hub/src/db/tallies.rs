@@ -65,8 +65,11 @@ pub async fn groups(executor: impl PgExecutor<'_>, policy_ids: &[i32], most_name
                       c.name, coalesce(message, '') AS message,
                       state NOT IN ('Ready', 'Syncing') OR coalesce(phase <> ALL($2), true) AS is_notable
                FROM policies p JOIN assignments a ON a.policy_id = p.id JOIN c ON c.id = a.cluster_id
-               LEFT JOIN statuses s ON (s.cluster_id, s.local, s.kind, s.namespace, s.name, s.revision_id)
-                                     = (a.cluster_id, false, p.kind, p.namespace, p.name, a.spec_id::text)
+               -- With a plain join, PostgreSQL may read all of a cluster's statuses for each of its policies.
+               LEFT JOIN LATERAL (
+                   SELECT * FROM statuses s WHERE (s.cluster_id, s.local, s.kind, s.namespace, s.name)
+                                                = (a.cluster_id, false, p.kind, p.namespace, p.name) LIMIT 1
+               ) s ON s.revision_id = a.spec_id::text
                WHERE p.id = ANY($1)
            ), counted AS (
                -- The clusters in which all is well become one row here, so that they are never sorted.

@@ -102,7 +102,8 @@ impl Service {
         after: Option<RankKey>,
     ) -> sqlx::Result<Vec<RecommendationRow>> {
         let limit = page.fetch();
-        let list = |reach| db::recommendations::list(&self.pool, page.filter(), weights, reach, Window { after, limit });
+        let list =
+            |reach| db::recommendations::list(&self.pool, page.filter(), weights, reach, Window { after, limit });
         // One cluster's rows are quickly read, and are seldom among a large fleet's leaders.
         if !page.names_a_cluster {
             let leaders = list(Reach::Leaders).await?;

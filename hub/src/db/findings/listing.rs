@@ -199,7 +199,11 @@ pub async fn findings(
         // The index has only the ranks, so they have a condition of their own.
         query.push(" WHERE (saving_rank, urgency, lack_rank, data_rank) >= (");
         let mut ranks = query.separated(", ");
-        ranks.push_bind(after.saving_rank).push_bind(after.urgency).push_bind(after.lack_rank).push_bind(after.data_rank);
+        ranks
+            .push_bind(after.saving_rank)
+            .push_bind(after.urgency)
+            .push_bind(after.lack_rank)
+            .push_bind(after.data_rank);
         query.push(format!(") AND ({FINDING_ORDER}) > ("));
         let mut values = query.separated(", ");
         values.push_bind(after.saving_rank).push_bind(after.urgency).push_bind(after.lack_rank);
