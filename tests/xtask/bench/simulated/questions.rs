@@ -1,7 +1,7 @@
 //! A simulated agent's answers. Some clusters have a held policy and a retained volume, so that the console has both.
 
 use jiff::{SignedDuration, Timestamp};
-use shipshape_proto::v1::{Answer, HoldListing, Question, RetainedVolume, question::Subject};
+use shipshape_proto::v1::{Answer, HoldListing, PlanItem, Question, RetainedVolume, question::Subject};
 
 use crate::bench::objects;
 
@@ -9,10 +9,11 @@ pub const HELD_POLICY: &str = "policy-1";
 pub const RETAINED_VOLUME: &str = "volume-0";
 const HELD_OBJECTS: usize = 60;
 
-/// Any other question gets an answer with nothing in it.
+/// A plan selects nothing, and any other question gets an answer with nothing in it.
 pub(super) fn answer(question: &Question, needs_attention: bool) -> Answer {
     let empty = Answer { id: question.id, ..Answer::default() };
-    match question.subject {
+    match &question.subject {
+        Some(Subject::Plan(plan)) => Answer { plan: vec![PlanItem::default(); plan.documents.len()], ..empty },
         Some(Subject::Hold(_)) if needs_attention => Answer { hold: Some(hold()), ..empty },
         Some(Subject::Volumes(_)) if needs_attention => Answer { volumes: vec![volume()], ..empty },
         _ => empty,
