@@ -195,6 +195,6 @@ mod tests {
             sent.push((upload.calls_for_raise, upload.series.remove(0).unix_seconds));
             unsent.acknowledge();
         }
-        assert_eq!(sent, [(true, vec![329]), (false, vec![299]), (false, vec![329])]);
+        assert_eq!(sent, [(true, vec![299, 329]), (false, vec![299]), (false, vec![299, 329])]);
     }
 }
