@@ -36,7 +36,7 @@ fn peak_memory(fleet: &mut Fleet) -> Result<Figure> {
 }
 
 pub fn replicas(size: &Size) -> Result<Vec<Figure>> {
-    let fleet = Fleet::warm(size, 2, size.count(2000), if size.is_trial() { 10 } else { 50 })?;
+    let fleet = Fleet::warm(size, 2, size.count(2000), if size.is_trial() { 5 } else { 50 })?;
     let before = metric_of_each_replica(&fleet, COMPACTED_SAMPLES)?;
     await_slot(&fleet, first_slot_end(&fleet)?)?;
     let after = metric_of_each_replica(&fleet, COMPACTED_SAMPLES)?;

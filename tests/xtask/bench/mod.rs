@@ -59,8 +59,11 @@ enum Shape {
 impl Shape {
     fn start(self, size: &Size) -> Result<Fleet> {
         match self {
-            Self::ManyClusters => Fleet::warm(size, 1, size.count(10_000), if size.is_trial() { 10 } else { 100 }),
-            Self::LargeClusters => Fleet::warm(size, 1, if size.is_trial() { 2 } else { 100 }, size.count(20_000)),
+            // Backfilling takes most of a trial's time, so its clusters have few containers.
+            Self::ManyClusters if size.is_trial() => Fleet::warm(size, 1, 6, 5),
+            Self::LargeClusters if size.is_trial() => Fleet::warm(size, 1, 2, 8),
+            Self::ManyClusters => Fleet::warm(size, 1, size.count(10_000), 100),
+            Self::LargeClusters => Fleet::warm(size, 1, 100, size.count(20_000)),
         }
     }
 }

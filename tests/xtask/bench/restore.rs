@@ -11,7 +11,7 @@ use super::{
     figure::{Figure, Unit},
     objects,
     size::Size,
-    wait::{pause, poll_until, progress},
+    wait::{POLL_INTERVAL, pause, poll_until, progress},
 };
 
 /// The benchmark's own objects have this label, and those that controllers add do not.
@@ -25,6 +25,12 @@ pub fn namespace(size: &Size) -> Result<Vec<Figure>> {
     let hub = Hub::start()?;
     let _agent = hub.join(&cluster, "")?;
     client::apply(&mut client::connect(&hub)?, &[policy()])?;
+
+    // The first round must not pay for the controllers' start, or for filling kubectl's cache.
+    poll_until("the controllers are at work", POLL_INTERVAL, || {
+        Ok(!cluster.get("/api/v1/namespaces/default/serviceaccounts/default")?.is_null())
+    })?;
+    cluster.kubectl("create --dry-run=client -f -", &manifests("shop", count.min(10)).to_string())?;
 
     let mut create_seconds = vec![];
     let mut restore_seconds = vec![];
