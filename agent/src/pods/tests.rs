@@ -53,11 +53,13 @@ impl Fixture {
         let mut scene = Scene::new().await;
         scene.objects.lock().set_list(&Resource::pods(), &[pod("200m")]);
         scene.objects.lock().set_list(&Resource::nodes(), &[node()]);
+        scene.objects.lock().set_list(&Resource::namespaces(), &[json!({"metadata": {"name": "team"}})]);
         let spec = json!({"targetWorkloads": {"namespace": "team"}, "mode": "InPlace", "trialPeriod": "0s"});
         let running = scene.run_policy(Kind::RightsizingPolicy, spec).await;
         running.sizing.advice.write(vec![], true);
         let mut fixture = Self::of(scene, running).await;
         assert!(fixture.pass().await);
+        assert_eq!(fixture.running.last_report().unwrap().matched, 1);
 
         let mut container = ContainerAdvice::default();
         container.name = "app".into();
@@ -205,10 +207,12 @@ async fn new_advice_lowers_a_pod_only_in_a_pass() {
 
 #[tokio::test]
 async fn a_plan_names_its_pods_only_if_all_are_to_be_listed() {
-    let fixture = Fixture::new("100m").await;
+    let mut fixture = Fixture::new("100m").await;
     let policy = &fixture.running.policy;
     for (list_all, named) in [(false, 0), (true, 1)] {
-        let plan = fixture.sizer.plan(&policy.key, std::slice::from_ref(policy), &[], 0, list_all).await.unwrap();
+        let planning = fixture.sizer.plan(&policy.key, std::slice::from_ref(policy), &[], 0, list_all);
+        let allowed = json!({"status": {"allowed": true}});
+        let plan = fixture.scene.answering(planning, |review| review.answer(&allowed)).await.unwrap();
         assert_eq!((plan.item.due_now, plan.item.objects.len()), (1, named));
     }
 }
