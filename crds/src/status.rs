@@ -111,17 +111,17 @@ pub struct CommonStatus {
     pub conditions: Vec<Condition>,
 }
 
-/// One aspect of the policy's state.
+/// One aspect of the resource's state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Condition {
     /// The condition's name, such as Ready.
     pub r#type: String,
-    /// Whether the condition holds, as True or False.
+    /// Whether the condition holds, as True, False or Unknown.
     pub status: String,
-    /// The phase that led to this status.
+    /// The cause, in one word.
     pub reason: String,
-    /// The cause, in words.
+    /// The cause, and what to do about it.
     pub message: String,
     /// The metadata.generation that this condition describes.
     pub observed_generation: i64,

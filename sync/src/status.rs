@@ -10,9 +10,12 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 use shipshape_core::rollout::State;
-use shipshape_crds::fleet::{
-    FleetKind,
-    status::{Cause, ClusterCounts, Condition, FleetStatus},
+use shipshape_crds::{
+    fleet::{
+        FleetKind,
+        status::{Cause, ClusterCounts, FleetStatus},
+    },
+    status::{Condition, time},
 };
 use shipshape_proto::v1::{SyncCause, SyncOutcome, SyncResult, SyncedPolicy};
 use shipshape_render::text::count;
@@ -184,8 +187,7 @@ impl Report {
                 reason: reason.into(),
                 message: self.message.clone(),
                 observed_generation: generation,
-                last_transition_time: unchanged
-                    .map_or_else(|| format!("{now:.0}"), |old| old.last_transition_time.clone()),
+                last_transition_time: unchanged.map_or_else(|| time(now), |old| old.last_transition_time.clone()),
             });
         }
         let is_foreign = |old: &&Condition| ConditionType::ALL.iter().all(|own| own.as_str() != old.r#type);

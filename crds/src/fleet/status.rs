@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::status::Condition;
+
 /// What the hub and its clusters have made of the resource.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -53,21 +55,4 @@ pub struct Cause {
     pub phase: String,
     /// The cause, in words.
     pub message: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Condition {
-    /// The condition's name, which is Ready, Reconciling or Stalled.
-    pub r#type: String,
-    /// Whether the condition holds, as True, False or Unknown.
-    pub status: String,
-    /// The cause, in one word.
-    pub reason: String,
-    /// The cause, and what to do about it.
-    pub message: String,
-    /// The metadata.generation that this condition describes.
-    pub observed_generation: i64,
-    /// When the status last changed.
-    pub last_transition_time: String,
 }
