@@ -14,6 +14,7 @@ const FILE_SERVICES: usize = 6;
 const MESSAGE_FIELDS: usize = 2;
 const SERVICE_METHODS: usize = 2;
 
+/// A test in the hub compares these with the methods that it serves without a token.
 const METHODS_WITHOUT_TOKEN: [&str; 2] = ["StartLogin", "FinishLogin"];
 
 /// The schemas of messages, by the message's name.

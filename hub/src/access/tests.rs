@@ -134,6 +134,16 @@ fn the_table_has_one_row_for_each_method_of_the_protocol_and_no_other() {
 }
 
 #[test]
+fn the_openapi_document_asks_for_a_token_wherever_the_hub_does() {
+    for method in protocol_methods() {
+        let operation = &shipshape_proto::OPENAPI_JSON["paths"][format!("/api/v1/rpc/{method}")]["post"];
+        // Logout reads the token itself, so that someone whom no binding matches any longer can still sign out.
+        let needs_token = needs_credential(&method) || method == "Logout";
+        assert_eq!(operation["security"] != json!([]), needs_token, "{method}");
+    }
+}
+
+#[test]
 fn every_role_and_confinement_gets_the_documented_answer_from_every_method() {
     let (checked, open): (Vec<_>, Vec<_>) = protocol_methods().into_iter().partition(|name| needs_credential(name));
     assert!(open.iter().all(|method| SIGNING_IN.split(' ').any(|name| name == method)), "{open:?}");
