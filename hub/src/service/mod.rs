@@ -94,12 +94,12 @@ pub struct Service {
 }
 
 impl Service {
-    pub async fn open(options: PgConnectOptions) -> Result<Self, Error> {
+    pub async fn open(options: PgConnectOptions, sign_on: SignOn) -> Result<Self, Error> {
         let pool = db::open(options).await?;
         let console_id = db::sign_ins::console_id(&pool).await?.into();
         Ok(Self {
             pool,
-            sign_on: Arc::default(),
+            sign_on: Arc::new(sign_on),
             console_id,
             archive_room: archives::Room::default(),
             audit_tally: audit::Tally::default(),

@@ -7,7 +7,7 @@ mod sign_on_tests;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use shipshape_transport::sha256;
 
@@ -42,10 +42,6 @@ fn new_secret() -> String {
 }
 
 impl Service {
-    pub fn with_sign_on(self, sign_on: Arc<SignOn>) -> Self {
-        Self { sign_on, ..self }
-    }
-
     pub fn sign_on(&self) -> &SignOn {
         &self.sign_on
     }

@@ -16,6 +16,7 @@ use crate::{
     access::{Caller, Grant, Role},
     db,
     error::{CallError, CallResult},
+    identity::SignOn,
     refusal::Refusal,
 };
 
@@ -26,12 +27,16 @@ pub const REPLICA: i32 = 1;
 
 /// A service on a new, migrated database that no other test uses.
 pub async fn service() -> Service {
+    service_with(SignOn::default()).await
+}
+
+pub async fn service_with(sign_on: SignOn) -> Service {
     let url = std::env::var(SERVER_URL).expect("this test needs PostgreSQL: run it with `cargo xtask test --fast`");
     let server: PgConnectOptions = url.parse().unwrap();
     let database = format!("test_{}", Uuid::new_v4().simple());
     let mut connection = PgConnection::connect_with(&server).await.unwrap();
     sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {database}"))).execute(&mut connection).await.unwrap();
-    Service::open(server.database(&database)).await.unwrap()
+    Service::open(server.database(&database), sign_on).await.unwrap()
 }
 
 /// A caller who may do everything, everywhere.

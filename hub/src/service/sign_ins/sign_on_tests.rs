@@ -39,7 +39,7 @@ struct Hub {
 impl Hub {
     async fn with(access_file: &str) -> Self {
         let issuer = TestIssuer::start().await;
-        let service = service().await.with_sign_on(Arc::new(issuer.sign_on(access_file)));
+        let service = service_with(issuer.sign_on(access_file)).await;
         Self { issuer, service }
     }
 
@@ -139,7 +139,7 @@ async fn a_session_ends_after_its_lifetime_or_with_a_change_of_provider() {
     assert!((expires_at.as_second() - now() - 12 * 3600).abs() < 120);
 
     let other_provider = TestIssuer::start().await;
-    let moved = hub.service.clone().with_sign_on(Arc::new(other_provider.sign_on(OPERATORS)));
+    let moved = Service { sign_on: Arc::new(other_provider.sign_on(OPERATORS)), ..hub.service.clone() };
     assert_refused(moved.bearer(&token, "GetCaller").await, "run `shipshape login`");
 
     execute(&hub.service, "UPDATE provider_sessions SET expires_at = expires_at - interval '12 hours'").await;
