@@ -63,25 +63,43 @@ where
         let method = known_method(request.uri().path().rsplit('/').next().unwrap_or_default());
         let method = method.unwrap_or(NO_SUCH_METHOD);
         let audited_method = request.extensions().get().map_or(method, |Preceding(method)| method);
-        let call = async move {
-            let mut caller = None;
+        let mut call = Call { service, method, audited_method, caller: None };
+        let answer = async move {
             let response = if needs_credential(method) {
-                match credential.authenticate(&service, method).await {
-                    Ok(known) => match caller.insert(known).for_method(method) {
-                        Ok(callers) => call_as_each(callers, request, inner).await?,
-                        Err(refusal) => Status::from(refusal).into_http(),
-                    },
-                    Err(error) => Status::from(error).into_http(),
+                match call.admit(credential).await {
+                    Ok(callers) => call_as_each(callers, request, inner).await?,
+                    Err(status) => status.into_http(),
                 }
             } else {
                 inner.oneshot(request).await?
             };
-            if let Some(refusal) = refusal_in(&response) {
-                service.note_refusal(caller.as_ref(), audited_method, refusal);
-            }
+            call.audit(&response);
             Ok(response)
         };
-        Box::pin(call.instrument(span))
+        Box::pin(answer.instrument(span))
+    }
+}
+
+struct Call {
+    service: Service,
+    method: &'static str,
+    audited_method: &'static str,
+    /// The caller is known once the credential is accepted, even if the method is then refused.
+    caller: Option<Caller>,
+}
+
+impl Call {
+    /// Returns the caller under each grant that may call the method.
+    async fn admit(&mut self, credential: Credential) -> Result<Vec<Caller>, Status> {
+        let caller = credential.authenticate(&self.service, self.method).await?;
+        let caller = self.caller.insert(caller);
+        Ok(caller.for_method(self.method)?)
+    }
+
+    fn audit(&self, response: &http::Response<Body>) {
+        if let Some(refusal) = refusal_in(response) {
+            self.service.note_refusal(self.caller.as_ref(), self.audited_method, refusal);
+        }
     }
 }
 

@@ -1,75 +1,29 @@
 //! The gRPC service for clients. Each method decodes its request, calls the service or an operation, and encodes the result.
 
 mod auth;
+mod client_api;
+mod stack;
 mod watch;
 
-use std::{sync::Arc, time::Duration};
-
-use auth::Authenticated;
 pub use auth::{Preceding, SignedIn};
-use shipshape_proto::v1::{
-    client_service_server::{ClientService, ClientServiceServer},
-    *,
-};
+pub use client_api::ClientApi;
+use shipshape_proto::v1::{client_service_server::ClientService, *};
+pub use stack::{LARGEST_HALT, LARGEST_REQUEST, Stack};
 use tonic::{Request, Response, Status};
 pub use watch::Watches;
 
 use crate::{
     access::Caller,
-    config::Joining,
     error::CallResult,
-    http_server::HttpCertificate,
     input,
-    limits::{Bounded, Limits},
-    notices::Notifier,
-    pki::Authority,
-    rotation::{Rotation, TellingClients},
-    secrets,
     service::{
-        PolicyDetail, Prices, Service,
-        operations::{approvals, deletions, doctor, explanations, halts, plans, restores, tokens, volumes},
+        PolicyDetail,
+        operations::{approvals, deletions, explanations, halts, plans, restores, tokens, volumes},
     },
     webhook,
 };
 
-/// An agent gets 30 s to answer a question.
-const DEADLINE: Duration = Duration::from_secs(60);
-pub const LARGEST_REQUEST: usize = 4 << 20;
-pub const LARGEST_HALT: usize = 64 << 10;
-/// A halt has room of its own, so that it gets through however busy the hub is.
-const HALTS: Limits = Limits { at_once: 16, deadline: DEADLINE, bytes: LARGEST_HALT };
-/// Anyone can begin to sign in, so those calls take no room from callers who have a credential.
-const LOGINS: Limits = Limits { at_once: 32, deadline: Duration::from_secs(30), bytes: 8 << 10 };
-
 type Reply<T> = Result<Response<T>, Status>;
-
-pub struct ClientApi {
-    pub service: Service,
-    pub authority: Arc<Authority>,
-    pub rotation: Arc<Rotation>,
-    pub http_certificate: Option<Arc<HttpCertificate>>,
-    pub watches: Watches,
-    pub notifier: Notifier,
-    pub prices: Option<Prices>,
-    pub joining: Joining,
-    pub console_url: String,
-}
-
-/// The API behind its limits and its check of tokens. The HTTP API and the console call it too.
-pub type Stack = Bounded<ClientServiceServer<ClientApi>>;
-
-impl ClientApi {
-    pub fn into_stack(self, calls_at_once: usize) -> Stack {
-        let service = self.service.clone();
-        let authority = self.authority.clone();
-        // tonic has a limit too, whose message is less clear. It goes by the size that a request claims.
-        let inner = ClientServiceServer::new(self).max_decoding_message_size(4 * LARGEST_REQUEST);
-        let inner = TellingClients::new(service.clone(), authority, inner);
-        let usual = Limits { at_once: calls_at_once, deadline: DEADLINE, bytes: LARGEST_REQUEST };
-        let checked = Authenticated { service, inner };
-        Bounded::new(checked.clone(), usual, &["Halt"], HALTS).with_lane(checked, crate::access::OPEN_METHODS, LOGINS)
-    }
-}
 
 /// Splits a request into the caller, whom `Authenticated` has let through, and the message.
 fn decode<T>(request: Request<T>) -> Result<(Caller, T), Status> {
@@ -93,13 +47,7 @@ impl ClientService for ClientApi {
 
     async fn get_caller(&self, request: Request<GetCallerRequest>) -> Reply<GetCallerResponse> {
         let (caller, _) = decode(request)?;
-        Ok(Response::new(GetCallerResponse {
-            expires_at: caller.expires_at().map(Into::into),
-            name: caller.name,
-            role: caller.role.as_str().into(),
-            cluster_selector: caller.scope.to_string(),
-            namespaces: caller.namespaces.unwrap_or_default(),
-        }))
+        Ok(Response::new(client_api::describe(caller)))
     }
 
     async fn create_sign_in_link(&self, request: Request<CreateSignInLinkRequest>) -> Reply<CreateSignInLinkResponse> {
@@ -148,18 +96,7 @@ impl ClientService for ClientApi {
 
     async fn add_cluster(&self, request: Request<AddClusterRequest>) -> Reply<AddClusterResponse> {
         let (caller, request) = decode(request)?;
-        input::cluster_name(&request.name)?;
-        input::cluster_labels(&request.labels, &[])?;
-        let token = secrets::new_join_token(self.authority.fingerprint());
-        let expires_at = Some(self.service.add_cluster(&request, &token.hash(), &caller).await?);
-        let Joining { hub_url, agent_chart, agent_image } = self.joining.clone();
-        Ok(Response::new(AddClusterResponse {
-            join_token: token.reveal(),
-            expires_at,
-            hub_url,
-            agent_chart,
-            agent_image,
-        }))
+        reply(self.invite_cluster(&request, &caller).await)
     }
 
     async fn label_cluster(&self, request: Request<LabelClusterRequest>) -> Reply<LabelClusterResponse> {
@@ -259,11 +196,7 @@ impl ClientService for ClientApi {
 
     async fn create_join_token(&self, request: Request<CreateJoinTokenRequest>) -> Reply<CreateJoinTokenResponse> {
         let (caller, request) = decode(request)?;
-        input::plain_name("join token", &request.name)?;
-        input::cluster_labels(&request.labels, &[])?;
-        let token = secrets::new_join_token(self.authority.fingerprint());
-        let expires_at = Some(self.service.create_fleet_token(&request, &token.hash(), &caller).await?);
-        Ok(Response::new(CreateJoinTokenResponse { join_token: token.reveal(), expires_at }))
+        reply(self.invite_fleet(&request, &caller).await)
     }
 
     async fn revoke_join_token(&self, request: Request<RevokeJoinTokenRequest>) -> Reply<RevokeJoinTokenResponse> {
@@ -355,12 +288,7 @@ impl ClientService for ClientApi {
 
     async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<DiagnoseResponse> {
         let (caller, DiagnoseRequest { cluster }) = decode(request)?;
-        let items = if cluster.is_empty() {
-            doctor::check_hub(&self.service, &self.authority, self.http_certificate.as_deref(), &caller).await?
-        } else {
-            doctor::check_cluster(&self.service, &cluster, &caller).await?
-        };
-        Ok(Response::new(DiagnoseResponse { items, at: Some(jiff::Timestamp::now().into()) }))
+        reply(self.run_checks(&cluster, &caller).await)
     }
 
     async fn list_clusters(&self, request: Request<ListClustersRequest>) -> Reply<ListClustersResponse> {
@@ -400,11 +328,7 @@ impl ClientService for ClientApi {
     ) -> Reply<ListRecommendationsResponse> {
         let (caller, ListRecommendationsRequest { query }) = decode(request)?;
         let page = self.service.page(query, &caller).await?;
-        let mut response = self.service.recommendations(&page, self.prices.as_ref()).await?;
-        if let Some(totals) = &mut response.totals {
-            totals.achieved = Some(self.service.achieved(&page, self.prices.as_ref()).await?);
-        }
-        Ok(Response::new(response))
+        reply(self.priced_recommendations(&page).await)
     }
 
     async fn list_savings(&self, request: Request<ListSavingsRequest>) -> Reply<ListSavingsResponse> {

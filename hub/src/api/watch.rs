@@ -203,8 +203,12 @@ impl Watch {
     async fn first_page(&self) -> CallResult<Page> {
         let caller = self.service.caller_again(&self.caller, METHOD).await?;
         let mut callers = caller.for_method(METHOD)?.into_iter();
-        let mut page = self.service.page(Some(self.query.clone()), &callers.next().unwrap_or(caller)).await;
-        while let (Err(CallError::Refused(_)), Some(caller)) = (&page, callers.next()) {
+        let widest = callers.next().unwrap_or(caller);
+        let mut page = self.service.page(Some(self.query.clone()), &widest).await;
+        for caller in callers {
+            if !matches!(page, Err(CallError::Refused(_))) {
+                break;
+            }
             page = self.service.page(Some(self.query.clone()), &caller).await;
         }
         page
