@@ -7,17 +7,16 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use shipshape_crds::fleet::FleetKind;
 use shipshape_proto::v1::SyncOutcome;
 use shipshape_transport::error_chain;
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Status;
 
 use crate::{
-    exchange::{Exchange, HubClient, Interruption, Results, key_of},
+    exchange::{Exchange, HubClient, Interruption, Results},
     management::{ApiError, Management, Snapshot},
     probe::Pulse,
-    resource::{Resource, Wish},
+    resource::{Resource, ResourceKey, Wish},
     status::Report,
 };
 
@@ -38,8 +37,20 @@ const RETRY_AFTER: Duration = Duration::from_secs(3);
 const OUTAGE_SHOWS_AFTER: Duration = Duration::from_secs(30);
 const WRITES_AT_ONCE: usize = 8;
 
-/// What the hub is told of each resource, by kind and name.
-type Contents = HashMap<(FleetKind, String), (Wish, String)>;
+/// What the hub is told of a resource.
+#[derive(PartialEq)]
+struct Content {
+    wish: Wish,
+    location: String,
+}
+
+impl Content {
+    fn of(resource: &Resource) -> Self {
+        Self { wish: resource.wish.clone(), location: resource.location.clone() }
+    }
+}
+
+type Contents = HashMap<ResourceKey, Content>;
 
 struct Outage {
     since: Instant,
@@ -119,8 +130,7 @@ impl<Hub: HubClient> Controller<Hub> {
     }
 
     fn note_changes(&mut self, resources: &[Resource]) {
-        let content = |resource: &Resource| (key_of(resource), (resource.wish.clone(), resource.location.clone()));
-        let contents: Contents = resources.iter().map(content).collect();
+        let contents: Contents = resources.iter().map(|resource| (resource.key(), Content::of(resource))).collect();
         if contents != self.contents {
             let now = Instant::now();
             self.burst.get_or_insert(Burst { began: now, last_change: now }).last_change = now;
@@ -141,13 +151,13 @@ impl<Hub: HubClient> Controller<Hub> {
     }
 
     /// Gives new resources the finalizer, and lets those go whose CRD is being deleted, which needs no hub.
-    async fn settle_finalizers(&self, resources: &mut [Resource]) -> HashMap<(FleetKind, String), ApiError> {
+    async fn settle_finalizers(&self, resources: &mut [Resource]) -> HashMap<ResourceKey, ApiError> {
         let unsettled = resources.iter_mut().filter(|resource| !resource.is_finalizer_settled());
         let writes = unsettled.map(|resource| async move {
             let is_wanted = !resource.has_finalizer();
             let error = self.management.set_finalizer(resource, is_wanted).await.err()?;
             warn_unless_outdated(&error);
-            Some((key_of(resource), error))
+            Some((resource.key(), error))
         });
         stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).filter_map(std::future::ready).collect().await
     }
@@ -156,7 +166,7 @@ impl<Hub: HubClient> Controller<Hub> {
         &mut self,
         source: &str,
         resources: &mut [Resource],
-        finalizer_failures: &HashMap<(FleetKind, String), ApiError>,
+        finalizer_failures: &HashMap<ResourceKey, ApiError>,
     ) -> Next {
         let began = Instant::now();
         let results = match self.exchange.run(source, resources).await {
@@ -177,7 +187,7 @@ impl<Hub: HubClient> Controller<Hub> {
         let this = &*self;
         let results = &results;
         let writes = resources.iter_mut().map(|resource| async move {
-            let key = key_of(resource);
+            let key = resource.key();
             let result = results.get(&key);
             if result.is_some_and(|result| result.outcome() == SyncOutcome::Withdrawn) {
                 tracing::info!(kind = resource.kind.as_str(), name = resource.name, "synced a deletion");

@@ -18,7 +18,7 @@ use shipshape_proto::v1::{
 use tokio::time::Instant;
 use tonic::Status;
 
-use crate::resource::{Resource, Wish};
+use crate::resource::{Resource, ResourceKey, Wish};
 
 const MOST_OBSERVED_IN_A_CALL: usize = 1000;
 const MOST_CHANGED_IN_A_CALL: usize = 200;
@@ -39,12 +39,8 @@ pub enum Interruption {
     Failed(Status),
 }
 
-/// The hub's answer for each resource that it was asked about, by kind and name.
-pub type Results = HashMap<(FleetKind, String), SyncResult>;
-
-pub fn key_of(resource: &Resource) -> (FleetKind, String) {
-    (resource.kind, resource.name.clone())
-}
+/// The hub's answer for each resource that it was asked about.
+pub type Results = HashMap<ResourceKey, SyncResult>;
 
 pub struct Exchange<Hub> {
     hub: Hub,
@@ -91,9 +87,9 @@ impl<Hub: HubClient> Exchange<Hub> {
 
         let outdated = valid.into_iter().filter(|resource| outcome(&results, resource) == SyncOutcome::Outdated);
         let mut open: Vec<_> = outdated.chain(finalized.filter(|resource| resource.wish == Wish::Withdraw)).collect();
-        let is_refused = |resource: &&Resource| self.refusals.contains_key(&key_of(resource));
+        let is_refused = |resource: &&Resource| self.refusals.contains_key(&resource.key());
         if open.iter().all(is_refused) && self.refused_at.elapsed() < RETRY_REFUSED_AFTER {
-            let keys = open.into_iter().map(key_of);
+            let keys = open.into_iter().map(Resource::key);
             results.extend(keys.filter_map(|key| Some((key.clone(), self.refusals.get(&key)?.clone()))));
             return Ok(results);
         }
@@ -115,7 +111,7 @@ impl<Hub: HubClient> Exchange<Hub> {
                 break;
             }
         }
-        let keys = open.into_iter().map(key_of);
+        let keys = open.into_iter().map(Resource::key);
         self.refusals = keys.filter_map(|key| Some((key.clone(), results.get(&key)?.clone()))).collect();
         self.refused_at = Instant::now();
         Ok(results)
@@ -134,7 +130,7 @@ impl<Hub: HubClient> Exchange<Hub> {
                 ..SyncRequest::default()
             };
             let answers = self.call(pass, request).await?;
-            results.extend(chunk.iter().map(|resource| key_of(resource)).zip(answers));
+            results.extend(chunk.iter().map(|resource| resource.key()).zip(answers));
         }
         Ok(results)
     }
@@ -159,7 +155,7 @@ impl<Hub: HubClient> Exchange<Hub> {
                 ..SyncRequest::default()
             };
             let answers = self.call(pass, request).await?;
-            results.extend(batch.iter().map(|resource| key_of(resource)).zip(answers));
+            results.extend(batch.iter().map(|resource| resource.key()).zip(answers));
 
             let mut left = batch.clone();
             left.retain(|resource| outcome(results, resource) == SyncOutcome::Outdated);
@@ -186,7 +182,7 @@ impl<Hub: HubClient> Exchange<Hub> {
 }
 
 fn outcome(results: &Results, resource: &Resource) -> SyncOutcome {
-    results.get(&key_of(resource)).map_or(SyncOutcome::Outdated, SyncResult::outcome)
+    results.get(&resource.key()).map_or(SyncOutcome::Outdated, SyncResult::outcome)
 }
 
 fn inventory(kind: FleetKind, resources: &[Resource]) -> SyncInventory {

@@ -29,6 +29,13 @@ pub struct Resource {
     pub status: FleetStatus,
 }
 
+/// What identifies a resource. The three kinds have no namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ResourceKey {
+    kind: FleetKind,
+    name: String,
+}
+
 /// What a resource asks of the hub.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wish {
@@ -73,6 +80,10 @@ impl Resource {
             wish,
             status: FleetStatus::deserialize(&object.data["status"]).unwrap_or_default(),
         }
+    }
+
+    pub fn key(&self) -> ResourceKey {
+        ResourceKey { kind: self.kind, name: self.name.clone() }
     }
 
     /// Whether the resource has the finalizer if it needs it, and only then.
