@@ -46,7 +46,9 @@ impl SignOnFlags {
         let mut settings = SignOnSettings::default();
         settings.session_lifetime = self.session_lifetime;
         settings.access_file = self.access_file;
-        if let (Some(issuer), Some(client_id)) = (self.oidc_issuer, self.oidc_client_id) {
+        if let Some(issuer) = self.oidc_issuer
+            && let Some(client_id) = self.oidc_client_id
+        {
             let mut provider = ProviderSettings::new(issuer, client_id);
             provider.client_secret_file = self.oidc_client_secret_file;
             provider.ca_file = self.oidc_ca_file;

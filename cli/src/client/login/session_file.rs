@@ -47,7 +47,8 @@ impl SessionFile {
         let previous = read_if_there(&self.path)?;
         if let Some(previous) = previous.as_ref().filter(|previous| previous.static_token().is_some()) {
             let kept = self.set_aside(previous)?;
-            let (path, kept) = (self.path.display(), kept.display());
+            let path = self.path.display();
+            let kept = kept.display();
             eprintln!("The static token that was in {path} is now in {kept}. Give that file in --config to use it.");
         }
         config.write(&self.path).with_context(|| format!("cannot write {}", self.path.display()))?;
