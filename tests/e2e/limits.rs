@@ -108,7 +108,7 @@ fn an_oversized_message_ends_only_its_own_call_an_unreadable_entry_is_a_gap_and_
     let mut good = open_stream()?;
     let mut bad = open_stream()?;
     assert_eq!(good(1, 10)?, Some(1));
-    assert_fails(bad(2, LARGEST_MESSAGE), "the limit is: 16777216 bytes");
+    assert_fails(bad(2, LARGEST_MESSAGE), "bytes, and the limit is 16777216");
     assert_eq!(good(2, 10)?, Some(2));
     // The agent could not decode one entry, and another lacks its fields. The batch comes twice.
     let unreadable = [None, Some(Record { record: Some(Kind::Intent(Box::default())) })];

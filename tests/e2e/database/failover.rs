@@ -18,9 +18,11 @@ fn readiness(hub: &Hub) -> Result<String> {
     http_get(&format!("http://{}/readyz", hub.http_address()))
 }
 
-/// How many statements have been waiting for a lock for at least so many seconds.
+/// How many statements have been waiting for a lock for at least so many seconds. A new hub builds its rank indexes
+/// concurrently, which waits for every older transaction, and that is not counted.
 fn blocked(database: &Database, seconds: u32) -> Result<u32> {
-    let condition = format!("wait_event_type = 'Lock' AND query_start < now() - interval '{seconds}s'");
+    let is_waiting = "wait_event_type = 'Lock' AND wait_event <> 'virtualxid'";
+    let condition = format!("{is_waiting} AND query_start < now() - interval '{seconds}s'");
     Ok(database.sql(&format!("SELECT count(*) FROM pg_stat_activity WHERE {condition}"))?.parse()?)
 }
 
