@@ -1,6 +1,6 @@
 //! Each pod's samples, by workload and container, on their way to the hub.
 
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::collections::BTreeMap;
 
 use shipshape_core::usage::{PodSample, condense};
 use shipshape_proto::v1::UsageSeries;
@@ -65,12 +65,12 @@ impl SeriesSet {
 
     /// Adds samples of any pods.
     pub fn extend(&mut self, key: SeriesKey, samples: Vec<PodSample>) {
-        match self.0.entry(key) {
-            Entry::Occupied(mut entry) => entry.get_mut().extend(samples),
-            Entry::Vacant(entry) => {
-                entry.insert(samples);
-            }
+        let series = self.0.entry(key).or_default();
+        // A set may hold all of a cluster's series, so each grows by an eighth where a `Vec` would double.
+        if series.len() + samples.len() > series.capacity() {
+            series.reserve_exact(samples.len().max(series.len() / 8));
         }
+        series.extend(samples);
     }
 
     pub fn replace(&mut self, key: SeriesKey, samples: Vec<PodSample>) {

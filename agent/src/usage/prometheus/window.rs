@@ -26,8 +26,8 @@ use crate::{
     },
 };
 
-/// At 25 bytes a point and three containers a pod, an answer has under 4 MiB.
-const POINTS_IN_A_QUERY: usize = 50_000;
+/// At 25 bytes a point and three containers a pod, an answer has under 1 MiB. Reading it takes four times that.
+const POINTS_IN_A_QUERY: usize = 12_500;
 const PODS_IN_A_QUERY: usize = 500;
 /// A pod that has a sample in the first slot of these has warmed up by the end of the second.
 const LOOK_BACK_SECONDS: i64 = 2 * SLOT_SECONDS;
