@@ -256,13 +256,13 @@ impl Permits {
 
     /// A deletion has waited this long for the hub to store its archive, so later permits are taken that much earlier.
     pub fn allow_for_upload(&self, took: Duration) {
-        self.deletions.state.lock().wallet.allow_for_upload(took);
+        self.deletions.state.lock().wallet.allow_for_upload(took, self.started.elapsed());
     }
 
     /// Waits until the permit's slot opens, if it has one.
     pub async fn opened(&self, permit: &Permit) {
-        if let Some(permits::Permit::Slot(slot)) = &permit.budgeted {
-            self.sleep_until(Some(slot.start)).await;
+        if let Some(permits::Permit::Slot { window, .. }) = &permit.budgeted {
+            self.sleep_until(Some(window.start)).await;
         }
     }
 

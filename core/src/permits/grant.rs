@@ -66,6 +66,18 @@ impl Bucket {
         earliest.max(self.paid_until - self.tolerance())
     }
 
+    /// Returns the first time, from `earliest` on, at which this bucket allows one more slot in a grant that has `booked`.
+    ///
+    /// A slot that is wider than the tolerance would hold up the rest of its own grant, however high the rate. But up to
+    /// a burst of calls fit in any window, so those slots need only keep their distance from the earlier grants.
+    fn next_start_in_grant(&self, before_grant: &Self, booked: u32, width: i64, earliest: i64) -> i64 {
+        if width <= self.tolerance() || booked >= self.limit.burst {
+            return self.next_start(earliest);
+        }
+        let paid_until = before_grant.paid_until + i64::from(booked) * self.interval();
+        Self { paid_until, ..*self }.next_start(earliest)
+    }
+
     /// Returns how far beyond the horizon the next slot starts, after one is left for each cluster ahead in line.
     ///
     /// A slot that is wider than the tolerance holds up the next by that much. The others are taken to need `width` too.
@@ -143,10 +155,12 @@ fn book_slots(buckets: &mut [Bucket], now: i64, request: Ask) -> Grant {
     let earliest = now + (lead + min_width - width).max(0);
 
     let turn = buckets.iter().map(|bucket| ROUND / i64::from(bucket.line.length + 1)).fold(TURN, i64::min);
-    let turn_end = next_common_start(buckets, earliest) + turn;
+    let turn_end = buckets.iter().map(|bucket| bucket.next_start(earliest)).fold(earliest, i64::max) + turn;
+    let before_grant = buckets.to_vec();
     let mut offsets = vec![];
-    for _ in 0..request.count.min(MAX_PERMITS_PER_GRANT) {
-        let start = next_common_start(buckets, earliest);
+    for booked in 0..request.count.min(MAX_PERMITS_PER_GRANT) {
+        let next_start = |(bucket, before): (&Bucket, _)| bucket.next_start_in_grant(before, booked, width, earliest);
+        let start = buckets.iter().zip(&before_grant).map(next_start).fold(earliest, i64::max);
         if start > turn_end {
             break;
         }
@@ -156,11 +170,6 @@ fn book_slots(buckets: &mut [Bucket], now: i64, request: Ask) -> Grant {
         offsets.push(from_micros(start - now));
     }
     Grant { offsets, width: from_micros(width), ..Grant::default() }
-}
-
-/// Returns the first time, from `earliest` on, at which every bucket allows a slot to start.
-fn next_common_start(buckets: &[Bucket], earliest: i64) -> i64 {
-    buckets.iter().map(|bucket| bucket.next_start(earliest)).fold(earliest, i64::max)
 }
 
 #[cfg(test)]
@@ -197,6 +206,13 @@ mod tests {
         assert_eq!(grant(&mut behind_one(1), SECOND, slow_link).offsets, []);
         assert_ne!(grant(&mut behind_one(1), SECOND, REQUEST).offsets, []);
         assert_ne!(grant(&mut behind_one(40), SECOND, slow_link).offsets, []);
+    }
+
+    #[test]
+    fn a_turn_of_wide_slots_has_as_many_as_the_burst_allows() {
+        let slow_link = Ask { min_width: Duration::from_secs(2), ..REQUEST };
+        assert_eq!(grant(&mut [bucket(100_000.0, 100_000)], SECOND, slow_link).offsets.len(), 50);
+        assert_eq!(grant(&mut [bucket(100_000.0, 7)], SECOND, slow_link).offsets.len(), 7);
     }
 
     #[test]

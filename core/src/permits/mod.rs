@@ -3,6 +3,7 @@
 //! A permit allows one call within a short time slot. The hub books slots with [`grant()`], and an agent keeps them in
 //! a [`Wallet`] until it spends them.
 
+mod delay;
 mod grant;
 mod limit;
 mod wallet;

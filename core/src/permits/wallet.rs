@@ -2,10 +2,11 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use super::{Ask, Grant, OUTSTANDING};
+use super::{Ask, Grant, MAX_LEAD, OUTSTANDING, delay::Delay};
 
 const MIN_MARGIN: Duration = Duration::from_millis(5);
-const MAX_MARGIN: Duration = Duration::from_secs(2);
+/// What a slot that arrives closed adds to the allowance for lateness, at most.
+const STEP_AFTER_CLOSED_SLOT: Duration = Duration::from_millis(100);
 /// The time allowed for writing the journal, in addition to the margin.
 const JOURNAL_TIME: Duration = Duration::from_millis(50);
 const MIN_RETRY: Duration = Duration::from_millis(10);
@@ -13,8 +14,12 @@ const MIN_RETRY: Duration = Duration::from_millis(10);
 /// Permission for one call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Permit {
-    /// The call must be sent within this time window.
-    Slot(Range<Duration>),
+    Slot {
+        /// The call must be sent within this time.
+        window: Range<Duration>,
+        /// When the call is sent if nothing takes longer than the wallet has allowed for.
+        expected: Duration,
+    },
     /// The call uses the cluster's offline rate. The hub never grants that rate to others, so it is always available.
     SetAside,
 }
@@ -26,11 +31,11 @@ pub struct Wallet {
     /// When the request was sent that has yet to be answered.
     request_sent: Option<Duration>,
     next_request: Duration,
-    round_trip: Duration,
-    /// The time allowed for a task to wake up. It widens when a slot is missed, and narrows again slowly.
-    margin: Duration,
-    /// The time allowed for the hub to store an intent, if calls wait for that. It follows the slowest recent upload.
-    upload_time: Duration,
+    round_trip: Delay,
+    /// How much later than expected a call is ready, as when its task is slow to wake up.
+    lateness: Delay,
+    /// How long the hub takes to store an intent, if calls wait for that.
+    upload: Delay,
     /// The time between two calls at the offline rate, or `None` if that rate is zero.
     offline_interval: Option<Duration>,
     /// When a permit from the offline rate may next be handed out.
@@ -66,12 +71,12 @@ impl Wallet {
 
     /// Returns how long before its slot a permit is handed out.
     fn lead(&self) -> Duration {
-        JOURNAL_TIME + self.upload_time + 2 * self.margin
+        (JOURNAL_TIME + self.upload.allowance()).min(MAX_LEAD)
     }
 
     /// Notes that a call has waited this long for the hub to store its intent.
-    pub fn allow_for_upload(&mut self, took: Duration) {
-        self.upload_time = took.max(self.upload_time * 49 / 50);
+    pub fn allow_for_upload(&mut self, took: Duration, now: Duration) {
+        self.upload.note(now.saturating_sub(took)..now);
     }
 
     /// Returns when a request may next be sent, or `None` while a request is unanswered or slots are left.
@@ -82,8 +87,8 @@ impl Wallet {
     /// Returns the request to send now, for `count` waiting callers.
     pub fn ask(&mut self, count: u32, now: Duration) -> Ask {
         self.request_sent = Some(now);
-        self.margin = (self.margin * 49 / 50).max(MIN_MARGIN);
-        Ask { count, min_width: self.round_trip * 5 / 4 + self.margin, lead: self.lead() }
+        let margin = (self.lateness.allowance() * 3 / 2).max(MIN_MARGIN);
+        Ask { count, min_width: self.round_trip.allowance() * 5 / 4 + margin, lead: self.lead() }
     }
 
     /// Stores the slots of a grant.
@@ -92,10 +97,11 @@ impl Wallet {
     /// and closes as if it was the time of the request, so a slow network can only shorten a slot.
     pub fn receive(&mut self, grant: &Grant, now: Duration) {
         let Some(sent) = self.request_sent.take() else { return };
-        self.round_trip = (now - sent).max(self.round_trip * 9 / 10);
-        // A slot that is narrower than the round trip closes before it opens, which counts as missing it.
+        self.round_trip.note(sent..now);
+        // A slot that is narrower than the round trip closes before it opens. Only a call takes this step back, so an
+        // agent gets a slot in the end even if the hub's refusals are much quicker than its grants.
         if let Some(missed_by) = (now - sent).checked_sub(grant.width).filter(|_| !grant.offsets.is_empty()) {
-            self.widen_margin(missed_by);
+            self.lateness.note_miss(now..now, missed_by.min(STEP_AFTER_CLOSED_SLOT));
         }
         for &offset in &grant.offsets {
             let opens = now + offset;
@@ -119,9 +125,9 @@ impl Wallet {
         self.slots.retain(|slot| slot.end > now);
         let slot_due = self.slots.front().map(|slot| slot.start.saturating_sub(self.lead()));
         if slot_due.is_some_and(|due| due <= now)
-            && let Some(slot) = self.slots.pop_front()
+            && let Some(window) = self.slots.pop_front()
         {
-            return Ok(Permit::Slot(slot));
+            return Ok(Permit::Slot { window, expected: now + self.lead() });
         }
 
         let Some(interval) = self.offline_interval else { return Err(slot_due) };
@@ -136,20 +142,17 @@ impl Wallet {
     /// Spends a permit, and returns whether its call may be sent at this very moment.
     pub fn spend(&mut self, permit: &Permit, now: Duration) -> bool {
         match permit {
-            Permit::Slot(slot) => self.spend_slot(slot, now),
+            Permit::Slot { window, expected } => self.spend_slot(window, *expected, now),
             Permit::SetAside => self.spend_offline(now),
         }
     }
 
-    fn spend_slot(&mut self, slot: &Range<Duration>, now: Duration) -> bool {
-        if now >= slot.end {
-            self.widen_margin(now - slot.end);
+    fn spend_slot(&mut self, window: &Range<Duration>, expected: Duration, now: Duration) -> bool {
+        match now.checked_sub(window.end) {
+            Some(missed_by) => self.lateness.note_miss(expected..now, missed_by),
+            None => self.lateness.note(expected..now),
         }
-        slot.contains(&now)
-    }
-
-    fn widen_margin(&mut self, missed_by: Duration) {
-        self.margin = (self.margin * 5 / 4 + missed_by / 2).min(MAX_MARGIN);
+        window.contains(&now)
     }
 
     fn spend_offline(&mut self, now: Duration) -> bool {

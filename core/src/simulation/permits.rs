@@ -2,8 +2,6 @@
 
 mod world;
 
-use std::ops::Range;
-
 use fastrand::Rng;
 use shipshape_crds::budget::BudgetSpec;
 use world::{Agent, AgentSpec, Event, World};
@@ -18,6 +16,8 @@ use crate::permits::OUTSTANDING;
 const SHORT_DELAY: i64 = 3000;
 /// Every fault of a random schedule is over by this time.
 const FAULTS_END: i64 = 30 * SECOND;
+/// By this time, every agent has made a call since the faults.
+const ALL_GO_ON_BY: i64 = FAULTS_END + 59 * SECOND;
 
 fn budget(rate: f64, burst: Option<u32>, offline_rate: f64) -> BudgetSpec {
     BudgetSpec {
@@ -86,15 +86,6 @@ fn is_stuck(agent: &Agent) -> bool {
     agent.calls.last() < Some(&FAULTS_END)
 }
 
-fn run_while_stuck(world: &mut World, seconds: Range<i64>) {
-    for end in seconds {
-        if !world.agents.iter().any(is_stuck) {
-            return;
-        }
-        world.run_until(end * SECOND);
-    }
-}
-
 fn run(seed: u64, spends_late: bool, tally: &mut Tally) {
     let mut random = Rng::with_seed(seed);
     let mut world = random_world(&mut random);
@@ -103,14 +94,11 @@ fn run(seed: u64, spends_late: bool, tally: &mut Tally) {
         schedule_random_fault(&mut world, &mut random);
     }
 
-    world.run_until(FAULTS_END);
-    for agent in &mut world.agents {
-        agent.turns = 0;
+    let mut now = FAULTS_END;
+    while now < ALL_GO_ON_BY && world.agents.iter().any(is_stuck) {
+        now += SECOND;
+        world.run_until(now);
     }
-    run_while_stuck(&mut world, 31..90);
-    // On the slowest links, an agent can miss several slots in a row, though it gets its turns.
-    assert!(world.agents.iter().all(|agent| !is_stuck(agent) || agent.turns >= 4), "an agent is starved of permits");
-    run_while_stuck(&mut world, 90..210);
     world.assert_within_budgets();
     assert!(!world.agents.iter().any(is_stuck), "an agent has not gone on");
     tally.add("calls", world.agents.iter().map(|agent| agent.calls.len() as u64).sum());
@@ -175,4 +163,34 @@ fn an_agent_out_of_contact_soon_falls_to_its_offline_rate() {
         let rate = calls_since(&world.agents[0], permits_expired) as f64 / 50.0;
         assert!((0.95 * offline_rate..=offline_rate + 0.02).contains(&rate), "{rate}");
     }
+}
+
+#[test]
+fn a_fleet_is_back_at_full_speed_within_seconds_of_a_spell_in_which_everything_was_slow() {
+    for (rate, burst) in [(5.0, Some(1)), (20.0, None), (1000.0, None)] {
+        for spell in [SECOND / 2, 30 * SECOND] {
+            let mut world =
+                World::new(1, vec![budget(rate, burst, 0.0)], &[agent(64, &[0]), agent(64, &[0])], SHORT_DELAY)
+                    .unwrap();
+            world.run_until(5 * SECOND);
+            world.max_delay = 2 * SECOND;
+            world.run_until(5 * SECOND + spell);
+            world.max_delay = SHORT_DELAY;
+            // The permits of the spell run out, and each cluster has one more turn of wide slots.
+            let recovered = 5 * SECOND + spell + 10 * SECOND;
+            world.run_until(recovered + 10 * SECOND);
+            world.assert_within_budgets();
+            let calls: usize = world.agents.iter().map(|agent| calls_since(agent, recovered)).sum();
+            assert!(calls as f64 >= 8.0 * rate, "{calls} calls in 10 s at {rate} a second, after {spell} µs");
+        }
+    }
+}
+
+#[test]
+fn a_slow_link_does_not_reduce_a_large_budget_to_one_call_a_turn() {
+    let mut world = World::new(1, vec![budget(100_000.0, None, 0.0)], &[agent(64, &[0])], SECOND).unwrap();
+    world.run_until(60 * SECOND);
+    world.assert_within_budgets();
+    let calls = calls_since(&world.agents[0], 20 * SECOND);
+    assert!(calls >= 40 * 10, "{calls} calls in 40 s");
 }

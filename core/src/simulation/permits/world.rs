@@ -74,8 +74,6 @@ pub struct Agent {
     place: Option<PlaceInLine>,
     /// The time of each call that the agent has sent.
     pub calls: Vec<i64>,
-    /// How many grants with slots the hub has made for it.
-    pub turns: u32,
 }
 
 impl Agent {
@@ -104,7 +102,7 @@ pub struct World {
     buckets: Vec<Bucket>,
     pub agents: Vec<Agent>,
     /// The longest that a message, a journal write or a wake-up takes.
-    max_delay: i64,
+    pub max_delay: i64,
     /// This is a mistake that is put in on purpose, to show that the checks notice it.
     pub spends_late: bool,
 }
@@ -198,7 +196,6 @@ impl World {
         for (&budget, bucket) in budgets.iter().zip(buckets) {
             self.buckets[budget] = bucket;
         }
-        self.agents[index].turns += u32::from(!grant.offsets.is_empty());
         self.agents[index].place =
             grant.in_line.map(|(bucket, expires)| PlaceInLine { budget: budgets[bucket], since, expires });
         let arrival = now + self.random_delay();
@@ -247,7 +244,7 @@ impl World {
                 Err(due) => return due.map(|due| agent.simulated(due)),
             };
             let opens = match &permit {
-                Permit::Slot(slot) => agent.simulated(slot.start),
+                Permit::Slot { window, .. } => agent.simulated(window.start),
                 Permit::SetAside => now,
             };
             agent.in_flight += 1;
