@@ -3,7 +3,7 @@
 mod stops;
 mod writes;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -27,8 +27,8 @@ pub struct Generation {
 
 /// The hub's side of one session.
 pub struct Feed<Key> {
-    /// The revision ids that the agent will hold once it has received everything that was sent.
-    held: BTreeMap<Key, String>,
+    /// The revision ids that the agent will hold once it has received everything that was sent. Sessions share them.
+    held: Arc<BTreeMap<Key, String>>,
     sent: Option<Generation>,
 }
 
@@ -39,7 +39,7 @@ pub struct Rewound;
 impl<Key: Clone + Ord> Feed<Key> {
     /// `held` has the id of each revision that the agent says it has.
     pub fn new(held: BTreeMap<Key, String>) -> Self {
-        Self { held, sent: None }
+        Self { held: Arc::new(held), sent: None }
     }
 
     /// Returns the changes to send before the commit of `generation`, or `None` if that generation was already sent.
@@ -48,12 +48,13 @@ impl<Key: Clone + Ord> Feed<Key> {
     pub fn advance(
         &mut self,
         generation: &Generation,
-        wanted: BTreeMap<Key, String>,
+        wanted: impl Into<Arc<BTreeMap<Key, String>>>,
     ) -> Result<Option<Difference<Key, String>>, Rewound> {
         match self.sent.replace(generation.clone()) {
             Some(sent) if sent == *generation => Ok(None),
             Some(sent) if sent.number >= generation.number => Err(Rewound),
             _ => {
+                let wanted = wanted.into();
                 let changes = difference(&self.held, &wanted);
                 self.held = wanted;
                 Ok(Some(changes))
@@ -100,6 +101,9 @@ pub struct Accepted {
     /// How often this has been stored. A count that has fallen shows that the cluster was restored from a backup.
     #[serde(default)]
     pub writes: u64,
+    /// The mark on the Lease that this takes into account. Under any other mark, this may have come from a backup.
+    #[serde(default)]
+    pub unattended_until: Option<String>,
     /// These are sorted by key.
     pub policies: Vec<Held>,
 }

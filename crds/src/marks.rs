@@ -40,6 +40,8 @@ pub const RECHECK: &str = "shipshape.dev/recheck";
 pub const JOURNAL: &str = "shipshape.dev/journal";
 /// Annotation on the agent's Lease: the hub's generation that the leader has stored.
 pub const GENERATION: &str = "shipshape.dev/generation";
+/// Annotation on the agent's Lease: when a leader last found that nobody had renewed it for minutes.
+pub const UNATTENDED_UNTIL: &str = "shipshape.dev/unattended-until";
 /// Label or annotation on any object or namespace: do not delete.
 pub const KEEP: &str = "shipshape.dev/keep";
 /// Annotation on an object: its UID, then each finalizer that a policy has added to it.

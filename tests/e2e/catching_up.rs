@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use shipshape_lab::{Agent, Cluster, Gate, Hub, Link, Relay, output, until};
+use shipshape_lab::{Agent, Cluster, Gate, Hub, Link, Relay, eventually, output, until};
 
 use crate::{fixtures::*, promises::*};
 
@@ -104,16 +104,28 @@ fn a_cluster_that_is_restored_from_a_backup_deletes_nothing_until_the_hub_has_up
     until("the backlog has gone", 0, || Ok(temporary_config_maps(&cluster)?.len()))?;
     assert_within_rate(&deletion_times(&[&cluster])?, 2.0, 2.0);
 
-    // An agent that keeps running through a restore still has the newer state, and stores it for its successor.
+    // An agent that keeps its Lease through a restore still has the newer state. After a restore of more than ten
+    // seconds it begins a new term, and has a doubt instead. It stores either for its successor.
     relay.set(Link::Cut);
     cluster.restore()?;
-    await_status(&cluster, &policy_path("new"), "Active", "")?;
-    await_status(&cluster, &policy_path("deleted"), "Error", "the hub did not send this")?;
+    await_renewals(&cluster, 2)?;
+    let has_kept_lease = eventually("the agent has noticed the restore", || {
+        let status = cluster.get(&policy_path("deleted"))?["status"].take();
+        ensure!(status["phase"] == "Error" || status["phase"] == "Halted", "{status}");
+        Ok(status["phase"] == "Error")
+    })?;
+    if has_kept_lease {
+        await_status(&cluster, &policy_path("new"), "Active", "")?;
+        await_status(&cluster, &policy_path("deleted"), "Error", "the hub did not send this")?;
+    } else {
+        await_status(&cluster, &policy_path("deleted"), "Halted", "gone back to an earlier state")?;
+    }
     await_renewals(&cluster, 2)?;
     agent.process().stop(Signal::SIGTERM)?;
     let _successor = Agent::start(&cluster, &relay.agent_flags())?;
     create_backlog(&cluster, 3)?;
-    await_counts(&cluster, "new", json!({"phase": "Active", "resourcesPending": 3}))
+    let (policy, phase) = if has_kept_lease { ("new", "Active") } else { ("deleted", "Halted") };
+    await_counts(&cluster, policy, json!({"phase": phase, "resourcesPending": 3}))
 }
 
 #[test]

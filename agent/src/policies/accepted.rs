@@ -114,6 +114,7 @@ impl Policies {
         let commit = |accepted: &mut Accepted| {
             accepted.commit(generation.clone(), terms.clone(), &fitting, is_removed);
             self.stop_reasons.lock().add_halt_to(accepted);
+            self.note_lease_mark(accepted);
             for held in accepted.policies.iter_mut().filter(|held| held.withdrawn) {
                 held.cascade |= cascades.contains(&(&held.key).into());
             }

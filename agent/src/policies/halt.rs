@@ -43,7 +43,6 @@ impl Policies {
     /// Ends any doubt, once a commit has been stored.
     pub(super) fn end_doubt(&self) {
         self.stop_reasons.lock().note_stored_commit();
-        self.context.lease.forget_unattended();
         self.enforce_halt();
     }
 

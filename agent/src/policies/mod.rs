@@ -153,8 +153,8 @@ impl Policies {
     pub async fn load(context: Context, watches: &Watches, permits: Arc<Permits>) -> Result<Arc<Self>, Error> {
         let mut store = Store::new(&context.api, &context.config);
         let mut accepted = store.read().await?;
-        if context.config.hub.is_some() && context.lease.was_unattended() {
-            accepted.note_unattended();
+        if context.config.hub.is_some() {
+            accepted.check_lease_mark(context.lease.unattended_mark().borrow().as_deref());
         }
         // An agent that has a hub and has never heard from it may be under a budget, so it waits.
         if context.config.hub.is_none() {

@@ -114,17 +114,29 @@ impl Policies {
     /// from a backup, and this writes it again.
     pub(super) async fn keep_stored(&self) -> Infallible {
         let mut retry = Retry::new("store the accepted policies again");
+        let mut lease_mark = self.context.lease.unattended_mark();
         loop {
             while let Err(error) = self.repair_store().await {
                 retry.after_at_least(error.retry_after, error.message).await;
             }
-            self.edits.listed().await;
+            tokio::select! {
+                () = self.edits.listed() => {}
+                _ = lease_mark.changed() => {}
+            }
+        }
+    }
+
+    /// An agent with no hub has not checked the mark, and so leaves it for one that has a hub.
+    pub(super) fn note_lease_mark(&self, accepted: &mut Accepted) {
+        if self.context.config.hub.is_some() {
+            accepted.note_lease_mark(self.context.lease.unattended_mark().borrow().as_deref());
         }
     }
 
     async fn repair_store(&self) -> Result<(), ApiError> {
         let mut store = self.store.lock().await;
         let mut accepted = Accepted::clone(&self.accepted.lock());
+        self.note_lease_mark(&mut accepted);
         let read = store.read().await;
         if read.is_ok_and(|stored| !store.writes.is_needed(&stored, &accepted)) {
             store.count(&accepted);

@@ -69,7 +69,7 @@ pub struct Scene {
     pub api: Api,
     /// Nothing is written to it unless the test commits the write.
     pub journal: Arc<Journal>,
-    lease: Arc<Lease>,
+    pub lease: Arc<Lease>,
     writes: mpsc::UnboundedReceiver<Call>,
     _server: AbortOnDropHandle<()>,
     _state_dir: tempfile::TempDir,

@@ -10,7 +10,7 @@ use super::{
     Policies,
     testing::{Scene, commit, local_resource, mirror, removal, revision, select, stopped_phase, upserts},
 };
-use crate::policy::Policy;
+use crate::{cluster::testing::A_LONG_TIME, policy::Policy};
 
 fn versions(running: &[Arc<Policy>]) -> Vec<&str> {
     running.iter().map(|policy| policy.version.as_str()).collect()
@@ -187,4 +187,67 @@ async fn after_a_failed_write_even_an_order_that_changes_nothing_is_written() {
     scene.fail_to_store(policies.store_order(&Order::default())).await;
     scene.store(policies.store_order(&halt())).await;
     assert!(scene.load().await.is_halted());
+}
+
+/// Lets a leader check its store, and completes its writes. Returns how many there were.
+async fn let_repair(scene: &mut Scene, policies: &Policies) -> usize {
+    let mut keeping = Box::pin(policies.keep_stored());
+    let mut writes = 0;
+    loop {
+        tokio::select! {
+            never = &mut keeping => match never {},
+            write = scene.next_write() => scene.complete(write),
+            () = tokio::time::sleep(A_LONG_TIME / 2) => return writes,
+        }
+        writes += 1;
+    }
+}
+
+#[tokio::test]
+async fn a_leader_that_wrote_nothing_still_notices_a_restore() {
+    let mut scene = Scene::new().await;
+    let (first, _) = with_one_policy(&mut scene).await;
+    let backup = scene.objects.lock().store.clone();
+    scene.store(commit(&first, 2, removal("jobs"))).await;
+
+    let other_pod = tempfile::tempdir().unwrap();
+    scene.config.state_dir = other_pod.path().into();
+    let second = scene.load().await;
+    assert_eq!(let_repair(&mut scene, &second).await, 0);
+
+    scene.objects.lock().store = backup;
+    assert_eq!(scene.load().await.halt_cause(), Some(Doubt::Restored.to_string()));
+}
+
+#[tokio::test]
+async fn a_new_mark_on_the_lease_stops_every_leader_until_the_next_commit() {
+    let mut scene = Scene::new().await;
+    scene.lease.mark_unattended("at the installation");
+    with_one_policy(&mut scene).await;
+    assert!(!scene.load().await.is_halted());
+
+    scene.lease.mark_unattended("after the restore");
+    assert!(scene.load().await.is_halted());
+    let second = scene.load().await;
+    assert_eq!(second.halt_cause(), Some(Doubt::Unattended.to_string()), "the first has stored nothing");
+    assert_eq!(let_repair(&mut scene, &second).await, 1);
+    assert!(scene.load().await.is_halted());
+
+    scene.store(commit(&second, 2, removal("jobs"))).await;
+    assert!(!scene.load().await.is_halted());
+}
+
+#[tokio::test]
+async fn a_leader_that_lives_through_a_restore_stores_its_newer_state_for_its_successor() {
+    let mut scene = Scene::new().await;
+    let (policies, policy) = with_one_policy(&mut scene).await;
+    let backup = scene.objects.lock().store.clone();
+    scene.store(commit(&policies, 2, removal("jobs"))).await;
+
+    scene.objects.lock().store = backup;
+    scene.lease.mark_unattended("after the restore");
+    assert_eq!(let_repair(&mut scene, &policies).await, 1);
+    let successor = scene.load().await;
+    assert!(!successor.is_halted());
+    assert!(!successor.is_in_force(&policy));
 }

@@ -28,6 +28,7 @@ enum Flaw {
     LeavesTheDoubtUnstored,
     IgnoresTheCountOfWrites,
     IgnoresAnUnattendedLease,
+    LeavesNoMarkOnTheLease,
     IgnoresAdoption,
 }
 
@@ -92,6 +93,12 @@ fn it_catches_an_agent_that_ignores_the_count_of_writes() {
 #[should_panic(expected = "acts on a restored store")]
 fn it_catches_an_agent_that_ignores_an_unattended_lease() {
     hunt_for(Flaw::IgnoresAnUnattendedLease);
+}
+
+#[test]
+#[should_panic(expected = "acts on a restored store")]
+fn it_catches_a_leader_that_renews_an_unattended_lease_and_leaves_no_mark() {
+    hunt_for(Flaw::LeavesNoMarkOnTheLease);
 }
 
 #[test]

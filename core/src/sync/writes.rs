@@ -42,11 +42,21 @@ impl Writes {
     }
 }
 
+/// A Lease that nobody has renewed for a while may have come from a backup. The write that renews it destroys that
+/// evidence, so the same write leaves a new mark on it, which stays.
 impl Accepted {
-    /// Notes that no agent has led for a while, so the cluster may have been restored with nobody to see it.
-    pub fn note_unattended(&mut self) {
-        if self.generation.is_some() {
+    /// Adds a doubt to what was read from the store, if the Lease has been marked since that was written.
+    pub fn check_lease_mark(&mut self, mark: Option<&str>) {
+        if self.generation.is_some() && mark.is_some() && self.unattended_until.as_deref() != mark {
             self.doubt.get_or_insert(Doubt::Unattended);
+        }
+        self.note_lease_mark(mark);
+    }
+
+    /// Notes that the mark casts no further doubt on this, because it comes from the hub or from a leader's memory.
+    pub fn note_lease_mark(&mut self, mark: Option<&str>) {
+        if self.generation.is_some() {
+            self.unattended_until = mark.map(str::to_owned);
         }
     }
 }

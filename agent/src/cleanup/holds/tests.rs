@@ -4,11 +4,16 @@ use std::{collections::BTreeSet, ops::Range};
 
 use jiff::SignedDuration;
 use serde_json::json;
-use shipshape_core::cleanup::MaxDue;
+use shipshape_core::cleanup::{MaxDue, Protections};
 use shipshape_crds::{Document, Spec};
 
 use super::{listings::Listing, *};
-use crate::{cleanup::hold::fingerprint, policy::HUB_LINEAGE};
+use crate::{
+    cleanup::{context::Context, hold::fingerprint},
+    metrics::Metrics,
+    policies::testing::Scene,
+    policy::HUB_LINEAGE,
+};
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -237,4 +242,48 @@ async fn a_listing_serves_one_approval_of_its_own_policy_within_an_hour() {
     let second = listings.remember(listing(&policy));
     tokio::time::advance(HOUR.unsigned_abs()).await;
     assert!(listings.take(&second, &id).is_none());
+}
+
+fn context_of(scene: &Scene) -> Context {
+    let protections = Protections {
+        own_namespace: scene.config.namespace.clone(),
+        allow_system_namespaces: false,
+        protected_namespaces: vec![],
+        unarchived_kinds: vec![],
+    };
+    Context {
+        api: scene.api.clone(),
+        config: Arc::new(scene.config.clone()),
+        lease: scene.lease.clone(),
+        metrics: Arc::new(Metrics::new()),
+        protections: Arc::new(protections),
+    }
+}
+
+#[tokio::test]
+async fn after_a_write_with_no_answer_the_holds_are_written_even_if_they_are_back_as_they_were() {
+    let mut scene = Scene::new().await;
+    let context = context_of(&scene);
+    let holds = Holds::default();
+    let secret = holds.load(&context).await;
+    begin(&holds, &revision("1", 60));
+
+    let script = async {
+        let unanswered = scene.next_write().await;
+        let with_the_hold = unanswered.body.clone();
+        holds.retain(|_| false, NOW);
+        unanswered.fail(504, "the write may have taken effect");
+
+        let repeated = tokio::select! {
+            write = scene.next_write() => write,
+            () = holds.await_stored() => panic!("the Secret is taken to be as it was before the write"),
+        };
+        assert_ne!(repeated.body, with_the_hold);
+        scene.complete(repeated);
+        holds.await_stored().await;
+    };
+    tokio::select! {
+        never = holds.keep_stored(&context, secret) => match never {},
+        () = script => {}
+    }
 }

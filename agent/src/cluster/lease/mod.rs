@@ -8,7 +8,7 @@ mod tests;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -30,7 +30,7 @@ const ACT_FOR: Duration = Duration::from_secs(10);
 /// Half of `ACT_FOR`, so that a round that hangs leaves time for another.
 const ROUND_DEADLINE: Duration = Duration::from_secs(5);
 const PAUSE_AFTER_CONFLICT: Duration = Duration::from_millis(500);
-/// A Lease that is older than this when it is taken may have come out of a backup.
+/// A Lease that is older than this may have come out of a backup.
 const UNATTENDED_AFTER: SignedDuration = SignedDuration::from_mins(2);
 
 pub struct Lease {
@@ -45,7 +45,8 @@ pub struct Lease {
     journal_sequence: Arc<AtomicU64>,
     predecessor: Mutex<Option<Handover>>,
     held_until: watch::Sender<Option<Instant>>,
-    was_unattended: AtomicBool,
+    /// When a leader last found the Lease unattended. It is kept on the Lease, so it outlasts that leader.
+    unattended_until: watch::Sender<Option<String>>,
     /// Another holder, once it has been seen to renew.
     rival: watch::Sender<Option<String>>,
     /// The hub's generation that the leader has stored. Through the Lease, a standby learns when to read the store.
@@ -102,7 +103,7 @@ impl Lease {
             journal_sequence,
             predecessor: Mutex::default(),
             held_until: watch::Sender::new(None),
-            was_unattended: AtomicBool::new(false),
+            unattended_until: watch::Sender::new(None),
             rival: watch::Sender::new(None),
             generation: watch::Sender::default(),
         }
@@ -118,14 +119,14 @@ impl Lease {
         self.held_until.send_replace(Some(Instant::now() + span));
     }
 
-    /// Whether no agent is known to have led in the minutes before this replica took the Lease.
-    pub fn was_unattended(&self) -> bool {
-        self.was_unattended.load(Ordering::Relaxed)
+    /// A mark that changes whenever the Lease turns out to have been unattended, as it is in a restored cluster.
+    pub fn unattended_mark(&self) -> watch::Receiver<Option<String>> {
+        self.unattended_until.subscribe()
     }
 
-    /// The agent calls this once it has heard from its hub, since its state is then known to be current.
-    pub fn forget_unattended(&self) {
-        self.was_unattended.store(false, Ordering::Relaxed);
+    #[cfg(test)]
+    pub fn mark_unattended(&self, mark: &str) {
+        self.unattended_until.send_replace(Some(mark.into()));
     }
 
     /// Waits until this replica leads.
@@ -252,10 +253,15 @@ impl Lease {
 
     /// Keeps what the Lease says of its last holder, before our own write replaces that.
     fn note_last_leader(&self, found: Option<&LeaseObject>) {
+        let now = self.api.now();
         let renewed = found.and_then(LeaseObject::renewed_at);
-        let is_old = renewed.is_none_or(|at| self.api.now().duration_since(at) > UNATTENDED_AFTER);
-        if is_old && !self.is_held() {
-            self.was_unattended.store(true, Ordering::Relaxed);
+        // A leader makes a deleted Lease again, and knows that it has been there all along.
+        let is_unattended = renewed.map_or(!self.is_held(), |at| now.duration_since(at) > UNATTENDED_AFTER);
+        if is_unattended {
+            self.unattended_until.send_replace(Some(now.to_string()));
+        } else if !self.is_held() {
+            let mark = found.and_then(|lease| lease.metadata.annotation(marks::UNATTENDED_UNTIL));
+            self.unattended_until.send_replace(mark.map(str::to_owned));
         }
         if let Some(handover) = found.and_then(handover)
             && handover.journal_id != self.journal_id
@@ -282,6 +288,9 @@ impl Lease {
         let annotations = &mut lease.metadata.annotations;
         annotations.insert(marks::JOURNAL.into(), format!("{} {sequence}", self.journal_id));
         annotations.insert(marks::GENERATION.into(), self.generation.borrow().clone());
+        if let Some(mark) = self.unattended_until.borrow().clone() {
+            annotations.insert(marks::UNATTENDED_UNTIL.into(), mark);
+        }
         lease.renew(self.api.now());
     }
 

@@ -65,6 +65,12 @@ struct Replica {
     keeping: AbortOnDropHandle<Error>,
 }
 
+impl Replica {
+    fn mark(&self) -> Option<String> {
+        self.lease.unattended_mark().borrow().clone()
+    }
+}
+
 impl Cluster {
     fn start() -> Self {
         let (mut server, api) = ScriptedServer::start();
@@ -90,6 +96,13 @@ impl Cluster {
         let replica = self.start_replica(journal_id);
         assert!(time_until(replica.lease.acquired()).await < RENEW_EVERY);
         replica
+    }
+
+    /// Leaves the Lease as last night's backup does.
+    fn restore_lease(&self) {
+        let mut lease = self.stored_lease();
+        lease["spec"]["renewTime"] = json!((Timestamp::now() - SignedDuration::from_hours(9)).to_string());
+        self.store.lock().put(LEASE, lease);
     }
 
     fn stored_lease(&self) -> Value {
@@ -119,7 +132,7 @@ async fn the_first_replica_creates_the_lease_and_the_claim() {
     assert_eq!(stored["spec"]["leaseTransitions"], 0);
     assert_eq!(stored["spec"]["leaseDurationSeconds"], 15);
     assert_eq!(cluster.store.lock().objects[CLAIM]["spec"]["holderIdentity"], "ours");
-    assert!(leader.lease.was_unattended());
+    assert!(leader.mark().is_some());
     assert_eq!(leader.lease.take_predecessor(), None);
 }
 
@@ -163,7 +176,7 @@ async fn a_standby_takes_over_from_a_crashed_leader_only_after_that_has_stopped_
     let waited = time_until(standby.lease.acquired()).await;
     assert!((TAKE_AFTER..=TAKE_AFTER + RENEW_EVERY).contains(&waited), "{waited:?}");
     assert!(!leader.lease.is_held());
-    assert!(!standby.lease.was_unattended());
+    assert_eq!(standby.mark(), leader.mark());
     assert_eq!(cluster.stored_lease()["spec"]["leaseTransitions"], 1);
 
     let handover = standby.lease.take_predecessor().unwrap();
@@ -171,6 +184,35 @@ async fn a_standby_takes_over_from_a_crashed_leader_only_after_that_has_stopped_
     assert_eq!(handover.sequence, 7);
     assert!(handover.crashed);
     assert_eq!(standby.lease.take_predecessor(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_sign_of_a_restore_outlasts_the_leader_that_renewed_the_lease() {
+    let cluster = Cluster::start();
+    let before_restore = cluster.start_leader("first").await.mark();
+    cluster.restore_lease();
+    let after_restore = cluster.start_leader("first").await.mark();
+    assert_ne!(after_restore, before_restore);
+
+    let successor = cluster.start_replica("second");
+    time_until(successor.lease.acquired()).await;
+    assert_eq!(successor.mark(), after_restore);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_leader_marks_a_lease_that_goes_back_in_time_but_not_one_that_is_deleted() {
+    let cluster = Cluster::start();
+    let leader = cluster.start_leader("first").await;
+    let stored_mark = || cluster.stored_lease()["metadata"]["annotations"][marks::UNATTENDED_UNTIL].take();
+    let first_mark = stored_mark();
+    cluster.store.lock().objects.remove(LEASE);
+    sleep(RENEW_EVERY * 3 / 2).await;
+    assert_eq!(stored_mark(), first_mark);
+
+    cluster.restore_lease();
+    sleep(RENEW_EVERY * 2).await;
+    assert_ne!(stored_mark(), first_mark);
+    assert_eq!(stored_mark(), json!(leader.mark()));
 }
 
 #[tokio::test(start_paused = true)]

@@ -34,6 +34,8 @@ struct Session {
 pub struct Process {
     flaw: Option<Flaw>,
     pub accepted: Accepted,
+    /// The mark that the process writes on the Lease.
+    pub lease_mark: Option<String>,
     stop_reasons: StopReasons,
     writes: Writes,
     session: Session,
@@ -44,10 +46,11 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn start(stored: Option<&Accepted>, counted: u64, was_unattended: bool, flaw: Option<Flaw>) -> Self {
+    pub fn start(stored: Option<&Accepted>, counted: u64, lease_mark: Option<String>, flaw: Option<Flaw>) -> Self {
         let mut process = Self {
             flaw,
             accepted: Accepted::default(),
+            lease_mark,
             stop_reasons: StopReasons::default(),
             writes: Writes::default(),
             session: Session::default(),
@@ -55,8 +58,8 @@ impl Process {
             unanswered: None,
         };
         process.accepted = process.read(stored, counted);
-        if was_unattended && flaw != Some(Flaw::IgnoresAnUnattendedLease) {
-            process.accepted.note_unattended();
+        if flaw != Some(Flaw::IgnoresAnUnattendedLease) {
+            process.accepted.check_lease_mark(process.lease_mark.as_deref());
         }
         process
     }
@@ -145,11 +148,15 @@ impl Process {
             Change::Order(order) => wanted.halt.clone_from(&order.halt),
             Change::Commit(generation) => {
                 wanted.commit(generation.clone(), Terms::default(), &[], |_| false);
+                wanted.note_lease_mark(self.lease_mark.as_deref());
                 if self.flaw != Some(Flaw::CommitsWithoutTheHeardHalt) {
                     self.stop_reasons.add_halt_to(&mut wanted);
                 }
             }
-            Change::Repair => read = Some(self.read(stored, counted)),
+            Change::Repair => {
+                wanted.note_lease_mark(self.lease_mark.as_deref());
+                read = Some(self.read(stored, counted));
+            }
         }
         if !self.writes.is_needed(read.as_ref().unwrap_or(&self.accepted), &wanted) {
             return self.finish_change();

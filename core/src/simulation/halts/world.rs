@@ -17,6 +17,7 @@ use crate::{
 pub enum Step {
     /// The agent starts if it is not running, and otherwise connects if it has no session.
     Connect,
+    RenewLease,
     SendOrder,
     Deliver,
     Hear,
@@ -41,8 +42,9 @@ pub enum Step {
 }
 
 impl Step {
-    pub const PROGRESS: [Self; 9] = [
+    pub const PROGRESS: [Self; 10] = [
         Self::Connect,
+        Self::RenewLease,
         Self::SendOrder,
         Self::Deliver,
         Self::Hear,
@@ -77,6 +79,7 @@ struct Etcd {
     store: Option<Accepted>,
     /// No agent has renewed the Lease for two minutes.
     is_unattended: bool,
+    lease_mark: Option<String>,
     /// The store has lost a write that the API server had confirmed.
     has_lost_write: bool,
 }
@@ -93,13 +96,14 @@ struct ClusterBackup {
 struct Counts {
     resumes: u64,
     restored_starts: u64,
+    lease_marks: u64,
     adoptions: u64,
     unanswered_writes: u64,
 }
 
 /// An agent notices a restore by its state directory or by an unattended Lease, and nothing is promised of a restore
-/// that leaves neither. So whenever the state directory cannot show a restore, this model has the Lease show it, until
-/// the agent's next write or check of the store.
+/// that leaves neither. So if the Lease has not shown a restore and the state directory cannot, this model lets two
+/// minutes pass before the next agent starts.
 pub struct World {
     pub random: Rng,
     flaw: Option<Flaw>,
@@ -110,8 +114,8 @@ pub struct World {
     session: Option<Session>,
     etcd: Etcd,
     cluster_backup: ClusterBackup,
-    /// The store is from a backup, and no agent has written or checked it since.
-    is_freshly_restored: bool,
+    /// The store is from a backup whose Lease was fresh, and no agent has written or checked it since.
+    needs_count_to_show_restore: bool,
     confirmed_writes: u64,
     /// The count of writes in the state directory.
     counted: u64,
@@ -133,7 +137,7 @@ impl World {
             session: None,
             etcd: Etcd::default(),
             cluster_backup: ClusterBackup::default(),
-            is_freshly_restored: false,
+            needs_count_to_show_restore: false,
             confirmed_writes: 0,
             counted: 0,
             process: None,
@@ -147,6 +151,7 @@ impl World {
         trace(format_args!("{step:?}"));
         match step {
             Step::Connect => self.connect(),
+            Step::RenewLease => self.renew_lease(),
             Step::SendOrder => self.with_session(Session::send_order),
             Step::Deliver => self.with_session(Session::deliver),
             Step::Hear => self.hear(),
@@ -211,12 +216,34 @@ impl World {
             self.promises.knows_of_adoption &= self.database.needs_adoption();
             return;
         }
-        let mut process = Process::start(self.etcd.store.as_ref(), self.counted, self.etcd.is_unattended, self.flaw);
+        let mark = self.write_lease(self.etcd.lease_mark.clone());
+        let mut process = Process::start(self.etcd.store.as_ref(), self.counted, mark, self.flaw);
         trace(format_args!("  it starts with {:?}", process.accepted));
         process.take_up_repair();
         self.process = Some(process);
         self.promises.is_process_restored = self.etcd.has_lost_write;
         self.counts.restored_starts += u64::from(self.etcd.has_lost_write);
+    }
+
+    /// Takes or renews the Lease, with a new mark if it was unattended. Returns the leader's mark.
+    fn write_lease(&mut self, mut mark: Option<String>) -> Option<String> {
+        if std::mem::take(&mut self.etcd.is_unattended) {
+            self.counts.lease_marks += 1;
+            mark = Some(self.counts.lease_marks.to_string());
+        }
+        if mark.is_some() && self.flaw != Some(Flaw::LeavesNoMarkOnTheLease) {
+            self.etcd.lease_mark.clone_from(&mark);
+        }
+        mark
+    }
+
+    fn renew_lease(&mut self) {
+        let Some(last_mark) = self.process.as_ref().map(|process| process.lease_mark.clone()) else { return };
+        let mark = self.write_lease(last_mark.clone());
+        if mark != last_mark {
+            self.with_process(|process| process.lease_mark = mark);
+            self.with_process(Process::take_up_repair);
+        }
     }
 
     fn hear(&mut self) {
@@ -253,7 +280,7 @@ impl World {
                 self.database.note_accepted();
                 self.promises.is_process_restored = false;
             }
-            Change::Repair => self.note_attended(),
+            Change::Repair => self.needs_count_to_show_restore = false,
             Change::Doubt(..) => {}
         }
     }
@@ -266,13 +293,8 @@ impl World {
         let is_commit = matches!(process.current_change(), Some(Change::Commit(_)));
         self.etcd.store = Some(written.clone());
         self.etcd.has_lost_write = self.promises.is_process_restored && !is_commit;
-        self.note_attended();
+        self.needs_count_to_show_restore = false;
         true
-    }
-
-    fn note_attended(&mut self) {
-        self.etcd.is_unattended = false;
-        self.is_freshly_restored = false;
     }
 
     /// A write that is under way may take effect or not, and the agent never learns which.
@@ -300,7 +322,7 @@ impl World {
     fn replace_pod(&mut self) {
         self.crash();
         self.counted = 0;
-        self.etcd.is_unattended |= self.is_freshly_restored;
+        self.etcd.is_unattended |= self.needs_count_to_show_restore;
         self.cluster_backup.is_of_this_pod = false;
     }
 
@@ -315,7 +337,7 @@ impl World {
         self.etcd = backup.etcd.clone();
         self.etcd.has_lost_write |= backup.confirmed_writes < self.confirmed_writes;
         self.etcd.is_unattended |= !backup.is_of_this_pod || self.random.u8(..4) == 0;
-        self.is_freshly_restored = true;
+        self.needs_count_to_show_restore = !self.etcd.is_unattended;
         self.promises.note_restored_cluster(&self.database);
         self.with_process(Process::take_up_repair);
     }
@@ -346,6 +368,7 @@ impl World {
     pub fn add_to(&self, tally: &mut Tally) {
         tally.add("resumes", self.counts.resumes);
         tally.add("starts from a restored store", self.counts.restored_starts);
+        tally.add("marks on an unattended Lease", self.counts.lease_marks);
         tally.add("adoptions", self.counts.adoptions);
         tally.add("writes that took effect with no answer", self.counts.unanswered_writes);
     }
