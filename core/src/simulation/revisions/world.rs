@@ -115,7 +115,7 @@ impl Session {
     fn send_newest_generation(&mut self, row: &ClusterRow) {
         let Some(newest) = row.generations.last().filter(|newest| newest.number != self.read_number) else { return };
         self.read_number = newest.number;
-        let wanted = row.assigned.iter().map(|(key, id)| (key.clone(), id.to_string())).collect();
+        let wanted: BTreeMap<_, _> = row.assigned.iter().map(|(key, id)| (key.clone(), id.to_string())).collect();
         if let Some(changes) = self.feed.advance(newest, wanted).unwrap() {
             self.in_transit.push_back(Message::Delivery { generation: newest.clone(), changes });
         }
