@@ -5,14 +5,12 @@ mod tests;
 
 use std::{
     fs, io,
-    net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use axum::Router;
-use futures::{StreamExt, stream::BoxStream};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use rustls::{
@@ -25,8 +23,9 @@ use rustls::{
     sign::CertifiedKey,
 };
 use shipshape_proto::v1::Check;
-use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use shipshape_transport::TlsListener;
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 
 /// A handshake reads the files again if they were last read longer ago than this.
 const READ_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -210,34 +209,7 @@ pub fn acceptor(certificate: Arc<HttpCertificate>) -> Result<TlsAcceptor, Certif
     Ok(Arc::new(config).into())
 }
 
-/// Gives axum the connections whose handshake has succeeded.
-struct TlsListener {
-    connections: BoxStream<'static, TlsStream<TcpStream>>,
-    address: SocketAddr,
-}
-
-impl axum::serve::Listener for TlsListener {
-    type Io = TlsStream<TcpStream>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            let Some(connection) = self.connections.next().await else { return std::future::pending().await };
-            // A connection that has lost its peer is of no use.
-            if let Ok(peer) = connection.get_ref().0.peer_addr() {
-                return (connection, peer);
-            }
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.address)
-    }
-}
-
 pub async fn serve(socket: TcpListener, acceptor: Option<TlsAcceptor>, router: Router) -> io::Result<()> {
     let Some(acceptor) = acceptor else { return axum::serve(socket, router).await };
-    let address = socket.local_addr()?;
-    let connections = shipshape_transport::accept_tls(socket, acceptor).boxed();
-    axum::serve(TlsListener { connections, address }, router).await
+    axum::serve(TlsListener::new(socket, acceptor), router).await
 }

@@ -30,7 +30,7 @@ mod status;
 mod tls;
 mod webhook;
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, panic::resume_unwind, sync::Arc, time::Duration};
 
 pub use config::{Config, Joining};
 pub use credentials::init;
@@ -44,7 +44,7 @@ pub use service::{Prices, Retention};
 use shipshape_proto::v1::{agent_service_server::AgentServiceServer, client_service_server::ClientServiceServer};
 use shipshape_transport::{ClientConfig, HEARTBEAT, SILENT_AFTER};
 use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::transport::{Server, server::Router};
 
 use crate::{
@@ -76,11 +76,12 @@ pub async fn run(config: Config, shutdown: CancellationToken, ready: impl FnOnce
         grpc: Listener::bind(config.listen, "--listen").await?,
         http: Listener::bind(config.http_listen, "--http-listen").await?,
     };
+    let sign_on = SignOn::open(&config.sign_on, config.max_calls)?;
     if config.database_url.is_none() || config.ca_dir.is_none() {
         std::fs::create_dir_all(&config.data_dir).map_err(Error::file("create", &config.data_dir))?;
     }
     if let Some(url) = &config.database_url {
-        let service = Service::open(url.parse().map_err(Error::DatabaseUrl)?).await?;
+        let service = Service::open(url.parse().map_err(Error::DatabaseUrl)?, sign_on).await?;
         return serve(&config, service, listeners, shutdown, ready).await;
     }
 
@@ -92,8 +93,12 @@ pub async fn run(config: Config, shutdown: CancellationToken, ready: impl FnOnce
         return Err(error);
     }
     let options = postgres.options();
+    let hub = async {
+        let service = Service::open(options, sign_on).await?;
+        serve(&config, service, listeners, shutdown, ready).await
+    };
     let result = tokio::select! {
-        result = async { serve(&config, Service::open(options).await?, listeners, shutdown, ready).await } => result,
+        result = hub => result,
         never = postgres.supervise() => match never {},
     };
     postgres.stop().await;
@@ -137,16 +142,16 @@ async fn serve(
     let authority = Arc::new(Authority::open(&config.data_dir, config.ca_dir.as_deref(), config.certificate_lifetime)?);
     let rotation = Rotation::start(config, &service, &authority, grpc.address.port()).await?;
     let acceptor = tls::acceptor(&authority, grpc.address.ip(), &config.tls_names)?;
-    let incoming = shipshape_transport::accept_tls(grpc.socket, acceptor).map(Ok::<_, Infallible>);
-    let sign_on = Arc::new(SignOn::open(&config.sign_on, config.max_calls)?);
-    let service = service.with_sign_on(sign_on.clone());
+    let incoming = shipshape_transport::accept_tls(grpc.socket, acceptor).map(Ok::<_, Infallible>).boxed();
     let http_certificate = config.http_tls.as_ref().map(HttpCertificate::open).transpose()?;
     let http_acceptor = http_certificate.clone().map(http_server::acceptor).transpose()?;
     let admin = prepare_database(config, &service, &authority, grpc.address).await?;
 
     let parts = Parts::wire(config, service, authority, rotation.clone(), http.address, http_certificate, &shutdown);
     let grpc_router = grpc_router(parts.agents, parts.clients).await?;
-    let serve_grpc = grpc_router.serve_with_incoming_shutdown(incoming, shutdown.cancelled());
+    let serve_grpc = grpc_router.serve_with_incoming_shutdown(incoming, shutdown.clone().cancelled_owned());
+    // A new connection may bring a halt, so its handshake must not wait while one of the loops computes.
+    let serve_grpc = AbortOnDropHandle::new(tokio::spawn(serve_grpc));
     let serve_http = http_server::serve(http.socket, http_acceptor, parts.http);
 
     tracing::info!(grpc = %grpc.address, http = %http.address, "the hub is serving");
@@ -158,11 +163,11 @@ async fn serve(
         tokio::time::sleep(DRAIN).await;
     };
     let result = tokio::select! {
-        result = serve_grpc => Ok(result?),
+        ended = serve_grpc => Ok(ended.unwrap_or_else(|failure| resume_unwind(failure.into_panic()))?),
         result = serve_http => result.map_err(Error::Http),
         never = parts.loops.run() => match never {},
         never = rotation.run() => match never {},
-        never = sign_on.keep_current() => match never {},
+        never = parts.loops.service.sign_on().keep_current() => match never {},
         () = drain_overdue => Ok(()),
     };
     rotation.leave().await;

@@ -6,12 +6,16 @@ use std::{
     time::Duration,
 };
 
-use futures::{Stream, StreamExt, future, stream};
+use futures::{
+    Stream, StreamExt, future,
+    stream::{self, BoxStream},
+};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
+use crate::newest_first::newest_first;
+
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_CONCURRENT_HANDSHAKES: usize = 4096;
 /// After a restart a whole fleet connects at once. A connection that finds the queue full is put off for seconds, and it
 /// may be an operator's halt. The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: u32 = 16_384;
@@ -45,10 +49,40 @@ pub fn accept_tls(listener: TcpListener, acceptor: TlsAcceptor) -> impl Stream<I
         let _ = connection.set_nodelay(true);
         tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection))
     };
-    connections
-        .map(start_handshake)
-        .buffer_unordered(MAX_CONCURRENT_HANDSHAKES)
-        .filter_map(|outcome| future::ready(outcome.ok().and_then(Result::ok)))
+    let outcomes = newest_first(connections.boxed(), start_handshake);
+    outcomes.filter_map(|outcome| future::ready(outcome.ok().and_then(Result::ok)))
+}
+
+/// Gives axum the connections whose handshake has succeeded.
+pub struct TlsListener {
+    connections: BoxStream<'static, TlsStream<TcpStream>>,
+    address: Result<SocketAddr, io::ErrorKind>,
+}
+
+impl TlsListener {
+    pub fn new(listener: TcpListener, acceptor: TlsAcceptor) -> Self {
+        let address = listener.local_addr().map_err(|error| error.kind());
+        Self { connections: accept_tls(listener, acceptor).boxed(), address }
+    }
+}
+
+impl axum::serve::Listener for TlsListener {
+    type Io = TlsStream<TcpStream>;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
+        loop {
+            let Some(connection) = self.connections.next().await else { return future::pending().await };
+            // A connection that has lost its peer is of no use.
+            if let Ok(peer) = connection.get_ref().0.peer_addr() {
+                return (connection, peer);
+            }
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.address?)
+    }
 }
 
 async fn accept(listener: &TcpListener) -> TcpStream {

@@ -9,11 +9,12 @@ mod first_contact;
 mod following;
 mod heartbeat;
 mod join_token;
+mod newest_first;
 mod proxy;
 pub mod trace;
 mod verifier;
 
-pub use accept::{accept_tls, listen};
+pub use accept::{TlsListener, accept_tls, listen};
 pub use client_config::ClientConfig;
 pub use crypto::{crypto, fingerprint, fingerprints, sha256, to_pem};
 pub use dial::{CaPin, DialError, HUB_TLS_NAME, endpoint, follower_hint, verify_hub};

@@ -86,7 +86,8 @@ impl Link {
     /// Each enrolment has a new key, so that enrolling again is the cure for a key that has leaked.
     async fn enrol(&self, identity: Identity, token: &JoinToken) -> Result<Step, Error> {
         let Some(key_pem) = identity.next_key_pem else {
-            let next_key_pem = Some(KeyPair::generate()?.serialize_pem());
+            // With rcgen's default, P-384, a fleet's handshakes would take the hub many times as long.
+            let next_key_pem = Some(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?.serialize_pem());
             return Ok(Step::Store(Box::new(Identity { next_key_pem, ..identity })));
         };
         let ca_fingerprint = identity.enrolment.as_ref().map_or(token.ca_fingerprint, |old| old.ca_for(token));

@@ -18,7 +18,7 @@ mod rights;
 mod tests;
 mod trial;
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
 use admission::Review;
 use axum::{
@@ -27,15 +27,11 @@ use axum::{
     routing::post,
 };
 use configurations::{AUTHORS_HOOK, PODS_HOOK};
-use futures::{StreamExt, stream::BoxStream};
 pub use registration::keep_registered;
 use serde_json::Value;
 use shipshape_core::{object::Resource, pods::Node};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::watch,
-};
-use tokio_rustls::server::TlsStream;
+use shipshape_transport::TlsListener;
+use tokio::{net::TcpListener, sync::watch};
 
 use crate::{
     cluster::{Api, Cache, Watches},
@@ -62,26 +58,6 @@ pub struct Server {
     listener: TlsListener,
 }
 
-/// Hands axum the connections whose TLS handshake is done.
-struct TlsListener {
-    connections: BoxStream<'static, TlsStream<TcpStream>>,
-    address: SocketAddr,
-}
-
-impl axum::serve::Listener for TlsListener {
-    type Io = TlsStream<TcpStream>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        let Some(connection) = self.connections.next().await else { return std::future::pending().await };
-        (connection, self.address)
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.address)
-    }
-}
-
 #[derive(Clone)]
 struct ServerState {
     context: Arc<Context>,
@@ -94,8 +70,7 @@ impl Server {
         let Some(listener) = listener else { return Ok(None) };
         let Some(options) = &context.config.webhook else { return Ok(None) };
         let acceptor = certificate::acceptor(context, &options.address).await?;
-        let connections = shipshape_transport::accept_tls(listener, acceptor).boxed();
-        Ok(Some(Self { context: context.clone(), listener: TlsListener { connections, address: options.listen } }))
+        Ok(Some(Self { context: context.clone(), listener: TlsListener::new(listener, acceptor) }))
     }
 
     pub async fn run(self) {

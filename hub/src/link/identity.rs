@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use rustls::pki_types::UnixTime;
 use tonic::{Request, Status};
 
 use crate::pki::{AgentKey, Authority, Peer};
@@ -28,7 +27,7 @@ impl Credential {
         if peer.time_left().is_zero() {
             return Err(expired());
         }
-        let issuer = authority.trust().issuer_of(certificate, UnixTime::now());
+        let issuer = authority.trust().issuer_of_unexpired(certificate);
         let issuer = issuer.map_err(|error| Status::unauthenticated(error.to_string()))?;
         Ok(Self { peer: Arc::new(peer), authority: authority.clone(), issuer })
     }

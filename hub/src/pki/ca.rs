@@ -1,10 +1,11 @@
 //! One CA, and the certificates that it signs.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
+use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, DistinguishedName, DnType, DnValue, ExtendedKeyUsagePurpose,
-    IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
+    IsCa, Issuer, KeyIdMethod, KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
 use rustls::{
     RootCertStore,
@@ -15,11 +16,16 @@ use shipshape_transport::{HUB_TLS_NAME, sha256};
 use time::{Duration, OffsetDateTime};
 use x509_parser::{der_parser::asn1_rs::Tag, extensions::ParsedExtension, prelude::X509Certificate};
 
-use super::{fitness, key::CaKey};
+use super::{
+    fitness,
+    key::{CaKey, new_key},
+};
 
 const CA_LIFE: Duration = Duration::days(20 * 365);
 /// A peer whose clock is slow must not find a new certificate to be from the future.
 const BACKDATE: Duration = Duration::days(1);
+/// A CA remembers this many of the certificates that it has verified, which take about 2 MB.
+const MOST_REMEMBERED: usize = 50_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BadCa {
@@ -74,7 +80,7 @@ pub struct CaFiles {
 impl CaFiles {
     /// Each CA has a name of its own, so that a client with two of them in its bundle can tell them apart.
     pub fn generate(number: usize) -> Result<Self, rcgen::Error> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let name = if number == 1 { "Shipshape hub CA".into() } else { format!("Shipshape hub CA {number}") };
         let mut params = params(&name, vec![], CA_LIFE)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -96,6 +102,8 @@ pub struct Ca {
     pub(super) cross_certificate: Option<CertificateDer<'static>>,
     issuer: Option<Issuer<'static, CaKey>>,
     agent_verifier: Arc<dyn ClientCertVerifier>,
+    /// The SHA-256 of each agent's certificate that has lately been verified.
+    verified: Mutex<HashSet<[u8; 32]>>,
 }
 
 impl Ca {
@@ -123,6 +131,7 @@ impl Ca {
             expires: parsed.validity().not_after.timestamp(),
             cross_certificate: previous_issuer.map(|previous| cross_sign(&parsed, previous)).transpose()?,
             agent_verifier: agent_verifier(&certificate)?,
+            verified: Mutex::default(),
             certificate: certificate.clone(),
             files,
             issuer,
@@ -138,7 +147,7 @@ impl Ca {
         if self.issuer.is_none() {
             return Ok(());
         }
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let server = self.certify_server(&[HUB_TLS_NAME.into()], &key, std::time::Duration::MAX)?;
         let mut chain = vec![self.certificate.clone(), previous.certificate.clone()];
         shipshape_transport::verify_hub(server.der(), &chain, self.fingerprint, UnixTime::now())?;
@@ -152,7 +161,18 @@ impl Ca {
 
     /// Succeeds only if this CA has itself signed the certificate, with no other CA between them.
     pub fn verify_agent(&self, certificate: &CertificateDer<'_>, now: UnixTime) -> Result<(), rustls::Error> {
-        self.agent_verifier.verify_client_cert(certificate, &[], now).map(drop)
+        self.agent_verifier.verify_client_cert(certificate, &[], now)?;
+        let mut verified = self.verified.lock();
+        if verified.len() >= MOST_REMEMBERED {
+            verified.clear();
+        }
+        verified.insert(sha256(certificate));
+        Ok(())
+    }
+
+    /// Whether [`Self::verify_agent`] has lately succeeded for this very certificate. It may have expired since.
+    pub(super) fn has_verified(&self, certificate: &CertificateDer<'_>) -> bool {
+        self.verified.lock().contains(&sha256(certificate))
     }
 
     pub(super) fn certify_server(

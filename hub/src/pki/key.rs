@@ -1,6 +1,6 @@
-//! A CA's private key. rustls reads it, because rcgen reads only PKCS #8, and cert-manager writes PKCS #1 or SEC 1 by default.
+//! Private keys. rustls reads a CA's, because rcgen reads only PKCS #8, and cert-manager writes PKCS #1 or SEC 1 by default.
 
-use rcgen::{PublicKeyData, SignatureAlgorithm, SigningKey};
+use rcgen::{KeyPair, PublicKeyData, SignatureAlgorithm, SigningKey};
 use rustls::{
     SignatureScheme,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
@@ -8,6 +8,11 @@ use rustls::{
 };
 
 use super::ca::{BadCa, parse};
+
+/// Every handshake checks signatures by these keys. rcgen's default is P-384, which ring computes many times more slowly.
+pub fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
 
 pub struct CaKey {
     signer: Box<dyn Signer>,

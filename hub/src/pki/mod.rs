@@ -22,7 +22,6 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rcgen::KeyPair;
 use rustls::sign::CertifiedKey;
 use shipshape_transport::error_chain;
 use tokio::sync::watch;
@@ -179,7 +178,7 @@ impl Authority {
     /// fingerprint.
     pub fn certify_server(&self, trust: &Trust, names: &[String]) -> Result<ServerCertificates, Error> {
         let certify = |ca: &Ca, mut chain: Vec<_>| -> Result<_, Error> {
-            let key = KeyPair::generate()?;
+            let key = key::new_key()?;
             let certificate = ca.certify_server(names, &key, self.leaf_lifetime)?;
             let expires = Peer::read(certificate.der()).map_or(0, |issued| issued.expires.unix_timestamp());
             self.server_expires.store(expires, Ordering::Relaxed);

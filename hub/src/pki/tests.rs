@@ -6,7 +6,7 @@ use std::{
 use futures::StreamExt;
 use rcgen::{
     BasicConstraints, CertificateParams, CustomExtension, DnType, DnValue, ExtendedKeyUsagePurpose, GeneralSubtree,
-    IsCa, Issuer, KeyUsagePurpose, NameConstraints,
+    IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
 };
 use rustls::pki_types::{CertificateDer, UnixTime, pem::PemObject};
 use shipshape_transport::{ClientConfig, HUB_TLS_NAME, fingerprints, verify_hub};
@@ -150,6 +150,7 @@ fn a_ca_in_the_folder_is_trusted_at_once_but_neither_signs_nor_is_served_until_i
     let issued = ahead.authority.certify_agent("east", &AgentKey::from_csr(&request).unwrap()).unwrap();
     let certificate = CertificateDer::from_pem_slice(issued.pem.as_bytes()).unwrap();
     assert_eq!(behind.trust().issuer_of(&certificate, UnixTime::now()), Ok(2));
+    assert_eq!(behind.trust().issuer_of_unexpired(&certificate), Ok(2));
     assert_eq!(behind.fingerprint(), old);
     assert_eq!(behind.trust().chain_from_every_ca().len(), 1);
     assert_eq!(behind.trust().newer_bundle(&[new, old]), None);
@@ -210,6 +211,7 @@ fn the_root_above_an_intermediate_ca_is_neither_handed_out_nor_trusted() {
     assert!(leads_to(&chain, shipshape_transport::sha256(root.der())));
     assert!(!leads_to(&chain, pinned));
     assert!(scene.authority.trust().issuer_of(sibling.der(), UnixTime::now()).is_err());
+    assert!(scene.authority.trust().issuer_of_unexpired(sibling.der()).is_err());
 }
 
 #[test]
@@ -321,4 +323,14 @@ async fn a_listener_serves_a_new_ca_with_no_restart() {
     assert!(connects(old).await && !connects(new).await);
     scene.rotate(None);
     assert!(connects(old).await && connects(new).await);
+}
+
+#[test]
+fn the_hubs_own_keys_are_on_the_curve_that_keeps_handshakes_quick() {
+    let scene = Scene::new();
+    let trust = scene.authority.trust();
+    let ca_key = KeyPair::from_pem(trust.active().files.key.as_ref().unwrap()).unwrap();
+    assert_eq!(ca_key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
+    let server = scene.authority.certify_server(&trust, &[HUB_TLS_NAME.into()]).unwrap().for_followers;
+    assert!(server.key.choose_scheme(&[rustls::SignatureScheme::ECDSA_NISTP256_SHA256]).is_some());
 }

@@ -59,6 +59,15 @@ impl Trust {
         verdict
     }
 
+    /// Works as [`Self::issuer_of`] does, but does not check a signature again that the handshake has checked. The caller
+    /// must see to the certificate's expiry.
+    pub fn issuer_of_unexpired(&self, certificate: &CertificateDer<'_>) -> Result<usize, rustls::Error> {
+        match self.cas.iter().rfind(|ca| ca.has_verified(certificate)) {
+            Some(ca) => Ok(ca.number),
+            None => self.issuer_of(certificate, UnixTime::now()),
+        }
+    }
+
     /// What follows the server's certificate for agents and for `shipshape`: the active CA, and a path to it from each
     /// earlier one. A peer pins a fingerprint, so it must find its CA's certificate here.
     pub(super) fn chain_from_every_ca(&self) -> Vec<CertificateDer<'static>> {

@@ -64,7 +64,7 @@ impl Replica {
 impl SimulatedAgent {
     pub async fn enrol(replica: &Replica, token: &JoinToken, number: usize, containers: usize) -> Result<Self> {
         let name = format!("cluster-{number}");
-        let key = rcgen::KeyPair::generate()?;
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let csr_pem = rcgen::CertificateParams::default().serialize_request(&key)?.pem()?;
         let request =
             EnrolRequest { join_token: token.reveal(), csr_pem, cluster_uid: name.clone(), cluster_name: name.clone() };
