@@ -23,9 +23,11 @@ use crate::{access::Caller, pki::Authority, service::Service};
 
 /// Outside a rotation, a client whose CA has not changed is written down this often.
 const NOTE_EVERY: Duration = Duration::from_secs(60);
-/// A call, which may be a halt, waits no longer than this for the note.
+/// An answer waits no longer than this for the note.
 const NOTE_WITHIN: Duration = Duration::from_millis(500);
 const MOST_REMEMBERED: usize = 10_000;
+/// These methods read the notes, and must find their own caller's.
+const READERS_OF_NOTES: [&str; 3] = ["GetCaStatus", "RetireCa", "RotateCa"];
 
 /// It goes inside the layer that authenticates, so that a request has its [`Caller`].
 #[derive(Clone)]
@@ -95,7 +97,8 @@ fn stored_cas(headers: &HeaderMap) -> Option<Vec<[u8; 32]>> {
 
 impl<S> tower::Service<http::Request<Body>> for TellingClients<S>
 where
-    S: tower::Service<http::Request<Body>, Response = http::Response<Body>, Future: Send> + Clone + Send + 'static,
+    S: tower::Service<http::Request<Body>, Response = http::Response<Body>, Error: Send, Future: Send>,
+    S: Clone + Send + 'static,
 {
     type Response = S::Response;
     type Error = S::Error;
@@ -114,11 +117,23 @@ where
         let name =
             request.extensions().get::<Caller>().filter(|_| grpc_port.is_some()).map(|caller| caller.name.clone());
         let stored = stored_cas(request.headers()).unwrap_or_default();
+        let method = request.uri().path().rsplit('/').next().unwrap_or_default();
+        let reads_notes = READERS_OF_NOTES.contains(&method);
         Box::pin(async move {
-            if let Some(name) = name {
-                clients.note(name, stored.first().copied(), connection).await;
-            }
-            let mut response = tower::ServiceExt::oneshot(inner, request).await?;
+            let note = async {
+                if let Some(name) = name {
+                    clients.note(name, stored.first().copied(), connection).await;
+                }
+            };
+            let call = tower::ServiceExt::oneshot(inner, request);
+            let mut response = if reads_notes {
+                note.await;
+                call.await?
+            } else {
+                // The call may be a halt, so it does not wait for the note.
+                let (response, ()) = futures::future::join(call, note).await;
+                response?
+            };
             if let Some(bundle) = clients.authority.trust().newer_bundle(&stored)
                 && let Ok(value) = HeaderValue::try_from(STANDARD.encode(bundle))
             {

@@ -1,5 +1,5 @@
-//! Rotation of the CA. Each replica reads its CA folder every second, tells the others what it has through the
-//! database, and follows what they have agreed on.
+//! Rotation of the CA. Each replica reads its CA folder, tells the others what it has through the database, and
+//! follows what they have agreed on.
 
 mod checks;
 mod clients;
@@ -8,7 +8,7 @@ use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use shipshape_proto::v1::{CaStatus, RetireCaRequest, RotateCaRequest};
 use shipshape_transport::error_chain;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 use uuid::Uuid;
 
 pub use self::{checks::check_ca, clients::TellingClients};
@@ -22,7 +22,10 @@ use crate::{
     service::{CaPhase, CaReplica, CaStage, Service},
 };
 
+/// During a rotation, and after a failure.
 const FOLLOW_EVERY: Duration = Duration::from_secs(1);
+/// At other times a replica only looks for a new CA, and shows that it lives. It passes for gone after 20 s.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// After an outage of the database, every replica passes for gone until it has reported again. A new CA waits this long.
 const REPLICAS_RETURN_WITHIN: Duration = Duration::from_secs(10);
 const LEAVE_WITHIN: Duration = Duration::from_secs(2);
@@ -38,6 +41,8 @@ pub struct Rotation {
     /// Calls and the loop take turns, so that an older report never overwrites a newer one. The lock holds when the database
     /// last failed.
     turn: tokio::sync::Mutex<Option<Instant>>,
+    /// Whether the last turn found no rotation under way, and nothing wrong.
+    is_settled: watch::Sender<bool>,
 }
 
 impl Rotation {
@@ -57,6 +62,7 @@ impl Rotation {
             replica_name: format!("{}:{grpc_port}", host.to_string_lossy()),
             admin_folder: config.admin_token_hash.is_none().then(|| config.data_dir.clone()),
             turn: tokio::sync::Mutex::default(),
+            is_settled: watch::Sender::new(false),
         };
         if let Some(trouble) = &authority.trust().trouble {
             tracing::error!(trouble, "the CA folder needs mending");
@@ -83,8 +89,9 @@ impl Rotation {
 
     pub async fn run(&self) -> Infallible {
         let mut last_error = None;
+        let mut is_settled = self.is_settled.subscribe();
         loop {
-            tokio::time::sleep(FOLLOW_EVERY).await;
+            pause(&mut is_settled).await;
             let error = match self.follow().await {
                 Ok(()) => self.update_admin_file().err().map(|error| error_chain(&error)),
                 Err(error) => Some(error.to_string()),
@@ -161,16 +168,22 @@ impl Rotation {
     async fn follow(&self) -> sqlx::Result<()> {
         let mut failed_at = self.turn.lock().await;
         let may_offer_new_ca = failed_at.is_none_or(|at| at.elapsed() > REPLICAS_RETURN_WITHIN);
-        self.take_turn(may_offer_new_ca).await.inspect_err(|_| *failed_at = Some(Instant::now()))
+        let stage = self.take_turn(may_offer_new_ca).await.inspect_err(|_| *failed_at = Some(Instant::now()));
+        let trust = self.authority.trust();
+        let has_one_ca = trust.cas().len() == trust.oldest_trusted().number;
+        let is_sound = trust.trouble.is_none() && !trust.is_left_behind;
+        self.is_settled.send_replace(has_one_ca && is_sound && stage.as_ref().is_ok_and(|stage| !stage.is_rotating));
+        stage.map(drop)
     }
 
-    async fn take_turn(&self, may_offer_new_ca: bool) -> sqlx::Result<()> {
+    async fn take_turn(&self, may_offer_new_ca: bool) -> sqlx::Result<CaStage> {
         self.reload().await;
         let mut before = self.report();
         if !may_offer_new_ca {
             before.holds.truncate(before.active as usize);
         }
-        self.enter(&self.service.agree_on_ca(&before).await?);
+        let stage = self.service.agree_on_ca(&before).await?;
+        self.enter(&stage);
         let after = self.report();
         if after.active > before.active {
             tracing::info!(number = after.active, "signing with a new CA");
@@ -184,7 +197,7 @@ impl Rotation {
         if (after.active, after.oldest_trusted) != (before.active, before.oldest_trusted) {
             self.service.agree_on_ca(&after).await?;
         }
-        Ok(())
+        Ok(stage)
     }
 
     async fn reload(&self) {
@@ -217,5 +230,34 @@ impl Rotation {
             Some(folder) if trust.active().number > 1 => credentials::update_admin_ca(folder, &trust),
             _ => Ok(()),
         }
+    }
+}
+
+/// The wait between two turns of the loop. A call that begins a rotation cuts the long one short.
+async fn pause(is_settled: &mut watch::Receiver<bool>) {
+    tokio::time::sleep(FOLLOW_EVERY).await;
+    let _ = tokio::time::timeout(LOOK_EVERY - FOLLOW_EVERY, is_settled.wait_for(|is_settled| !is_settled)).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_settled_replica_rests_until_a_rotation_begins() {
+        let (sender, mut is_settled) = watch::channel(true);
+        let started = Instant::now();
+        pause(&mut is_settled).await;
+        assert_eq!(started.elapsed(), LOOK_EVERY);
+
+        let begin_rotation = async {
+            tokio::time::sleep(2 * FOLLOW_EVERY).await;
+            sender.send_replace(false);
+        };
+        tokio::join!(pause(&mut is_settled), begin_rotation);
+        assert_eq!(started.elapsed(), LOOK_EVERY + 2 * FOLLOW_EVERY);
+
+        pause(&mut is_settled).await;
+        assert_eq!(started.elapsed(), LOOK_EVERY + 3 * FOLLOW_EVERY);
     }
 }
