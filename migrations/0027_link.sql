@@ -30,3 +30,23 @@ CREATE UNLOGGED TABLE pending_labels (
 
 -- A halt or a policy updates every row at once. With room on its page, a row's new version needs no index entries.
 ALTER TABLE clusters SET (fillfactor = 45);
+
+-- A session that has sent a cluster's previous generation reads only the assignments of the policies that have changed.
+ALTER TABLE generations
+    -- The number of the cluster's previous generation.
+    ADD follows bigint,
+    -- The id of every policy whose assignment may differ from that generation's. Null if any may.
+    ADD changed_policies integer[];
+
+-- A new revision updates one assignment of every cluster, and those rows share their pages.
+ALTER TABLE assignments SET (fillfactor = 45);
+
+-- The planner took few clusters to be connected, and so chose joins whose cost is quadratic. It has no statistics for the
+-- result of a function, and assumes that nearly every row passes.
+CREATE OR REPLACE VIEW connected_clusters AS
+SELECT id FROM clusters
+WHERE array_position(ARRAY(
+    SELECT objid::integer FROM pg_locks
+    WHERE locktype = 'advisory' AND classid = 21331 AND objsubid = 2 AND granted
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+), session_replica) IS NOT NULL;

@@ -3,7 +3,7 @@
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
-use super::PgConnection;
+use super::{PgConnection, columns::column, sessions::NewSession};
 
 /// Where the replicas have agreed to be among their CAs, which are numbered from 1.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -115,12 +115,15 @@ pub async fn forget_replica(executor: impl PgExecutor<'_>, name: &str) -> sqlx::
     Ok(())
 }
 
-pub async fn note_cluster(executor: impl PgExecutor<'_>, cluster_id: i32, fingerprint: &[u8]) -> sqlx::Result<()> {
+/// Notes the CA that each session's agent pins. The clusters' rows must be locked.
+pub async fn note_clusters(executor: impl PgExecutor<'_>, sessions: &[&NewSession]) -> sqlx::Result<()> {
     sqlx::query!(
-        "INSERT INTO ca_clusters (cluster_id, fingerprint) SELECT id, $2::bytea FROM clusters WHERE id = $1
-         ON CONFLICT (cluster_id) DO UPDATE SET fingerprint = $2",
-        cluster_id,
-        fingerprint,
+        "INSERT INTO ca_clusters (cluster_id, fingerprint)
+         SELECT id, pinned FROM unnest($1::integer[], $2::bytea[]) AS t (id, pinned) JOIN clusters USING (id)
+         WHERE pinned IS DISTINCT FROM (SELECT fingerprint FROM ca_clusters WHERE cluster_id = t.id)
+         ON CONFLICT (cluster_id) DO UPDATE SET fingerprint = excluded.fingerprint",
+        &column(sessions, |session| session.cluster_id),
+        column(sessions, |session| session.ca_fingerprint.as_slice()) as _,
     )
     .execute(executor)
     .await?;

@@ -4,14 +4,25 @@ use shipshape_crds::{Kind, budget::BudgetSpec};
 use sqlx::{PgExecutor, types::Json};
 use uuid::Uuid;
 
-use super::policies::StoredKey;
+use super::{columns::column, policies::StoredKey};
+
+/// A cluster, and what its session has read of it before.
+#[derive(Clone, Copy)]
+pub struct Reader {
+    pub cluster_id: i32,
+    /// The number of the generation that the session read last.
+    pub known_generation: Option<i64>,
+}
 
 /// A cluster's newest generation.
 pub struct CurrentGeneration {
-    pub cluster_id: i32,
+    /// The index of its reader.
+    pub index: i64,
     pub number: i64,
     pub id: Uuid,
     pub traceparent: String,
+    /// If this is given, `revision_ids` covers only these policies, and the others are as the reader knows them.
+    pub changed_policies: Option<Vec<i32>>,
     pub revision_ids: Vec<Uuid>,
 }
 
@@ -19,21 +30,28 @@ pub struct CurrentGeneration {
 /// snapshot.
 pub async fn current_generations(
     executor: impl PgExecutor<'_>,
-    cluster_ids: &[i32],
+    readers: &[Reader],
 ) -> sqlx::Result<Vec<CurrentGeneration>> {
     sqlx::query_as!(
         CurrentGeneration,
-        r#"SELECT c.id AS cluster_id, g.number, g.id, g.traceparent,
-                  ARRAY(SELECT spec_id FROM assignments WHERE cluster_id = c.id) AS "revision_ids!"
-           FROM clusters c JOIN generations g ON (g.cluster_id, g.number) = (c.id, c.generation)
-           WHERE c.id = ANY($1) AND NOT c.needs_adoption"#,
-        cluster_ids
+        r#"SELECT position - 1 AS "index!", g.number AS "number!", g.id AS "id!", g.traceparent AS "traceparent!",
+                  changed AS "changed_policies?",
+                  CASE WHEN changed IS NULL THEN ARRAY(SELECT spec_id FROM assignments WHERE cluster_id = c.id)
+                       ELSE ARRAY(SELECT spec_id FROM assignments WHERE cluster_id = c.id AND policy_id = ANY(changed))
+                  END AS "revision_ids!"
+           FROM unnest($1::integer[], $2::bigint[]) WITH ORDINALITY AS reader (id, known, position)
+           JOIN clusters c ON c.id = reader.id JOIN generations g ON (g.cluster_id, g.number) = (c.id, c.generation),
+           LATERAL (SELECT CASE WHEN follows = known THEN changed_policies END AS changed) step
+           WHERE NOT c.needs_adoption"#,
+        &column(readers, |reader| reader.cluster_id),
+        column(readers, |reader| reader.known_generation) as _,
     )
     .fetch_all(executor)
     .await
 }
 
 pub struct Revision {
+    pub policy_id: i32,
     pub kind: String,
     pub namespace: String,
     pub name: String,
@@ -54,7 +72,7 @@ pub async fn revisions(executor: impl PgExecutor<'_>, ids: &[Uuid]) -> sqlx::Res
         Revision,
         r#"SELECT p.kind AS "kind!", p.namespace AS "namespace!", p.name AS "name!", s.id AS "id!", r.number AS "number!",
                   r.author AS "author!", s.document::text AS "document!", r.traceparent AS "traceparent!",
-                  r.keeps_holds AS "keeps_holds!",
+                  r.keeps_holds AS "keeps_holds!", p.id AS "policy_id!",
                   CASE WHEN p.kind = $2 THEN s.document -> 'spec' END AS "budget?: Json<BudgetSpec>"
            FROM specs s JOIN revisions r ON r.id = s.revision_id JOIN policies p ON p.id = r.policy_id
            WHERE s.id = ANY($1)"#,

@@ -86,11 +86,13 @@ pub async fn states(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx:
     .await
 }
 
-/// Whether one of these clusters is connected, and has yet to confirm its last order.
+/// Whether one of these clusters is connected, and has yet to confirm its last order. With `= ANY`, a plan may go through all
+/// the ids for each cluster.
 pub async fn is_any_awaited(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<bool> {
     sqlx::query_scalar!(
         r#"SELECT EXISTS (
-               SELECT FROM clusters JOIN connected_clusters USING (id) WHERE id = ANY($1) AND halt_confirmed <> halt_serial
+               SELECT FROM clusters JOIN connected_clusters USING (id) JOIN unnest($1::integer[]) AS id USING (id)
+               WHERE halt_confirmed <> halt_serial
            ) AS "is_awaited!""#,
         cluster_ids
     )

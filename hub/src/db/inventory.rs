@@ -18,6 +18,8 @@ pub struct WorkloadRow {
     pub facts: String,
     /// JSON.
     pub last_capacity: Option<String>,
+    /// JSON.
+    pub adoptions: Option<String>,
 }
 
 pub struct NodeRow {
@@ -50,7 +52,7 @@ pub async fn workload_keys(executor: impl PgExecutor<'_>, cluster_id: i32) -> sq
     .await
 }
 
-/// Returns the workloads that exist and have not gone.
+/// Returns the workloads that exist and have not gone. The offset keeps this a look-up of each key.
 pub async fn find_workloads(
     executor: impl PgExecutor<'_>,
     cluster_id: i32,
@@ -58,9 +60,11 @@ pub async fn find_workloads(
 ) -> sqlx::Result<Vec<WorkloadRow>> {
     sqlx::query_as!(
         WorkloadRow,
-        r#"SELECT namespace AS "namespace!", name AS "name!", facts, last_capacity
-           FROM workloads JOIN unnest($2::text[], $3::text[]) AS t (namespace, name) USING (namespace, name)
-           WHERE cluster_id = $1 AND gone_at IS NULL"#,
+        r#"SELECT w.namespace AS "namespace!", w.name AS "name!", facts AS "facts!", last_capacity, adoptions
+           FROM unnest($2::text[], $3::text[]) AS t (namespace, name), LATERAL (
+               SELECT * FROM workloads WHERE (cluster_id, namespace, name) = ($1, t.namespace, t.name) OFFSET 0
+           ) w
+           WHERE gone_at IS NULL"#,
         cluster_id,
         column(keys, |key| &key.namespace) as _,
         column(keys, |key| &key.name) as _,
@@ -132,7 +136,7 @@ pub async fn update_workloads(
     Ok(())
 }
 
-/// Each update's key is a node's name. If any node has changed, returns the workloads whose advice depends on nodes.
+/// Each update's key is a node's name. Returns the workloads whose advice depends on a node that has changed.
 pub async fn update_nodes(
     executor: impl PgExecutor<'_>,
     cluster_id: i32,
@@ -149,7 +153,8 @@ pub async fn update_nodes(
              INSERT INTO nodes SELECT $1, * FROM news WHERE facts <> ''
              ON CONFLICT (cluster_id, name) DO UPDATE SET facts = excluded.facts
          )
-         SELECT namespace, name FROM workloads WHERE cluster_id = $1 AND depends_on_nodes AND EXISTS (TABLE news)",
+         SELECT namespace, name FROM workloads WHERE cluster_id = $1 AND depends_on_nodes AND EXISTS (TABLE news)
+           AND (decisive_nodes IS NULL OR decisive_nodes ?| ARRAY(SELECT name FROM news))",
         cluster_id,
         column(updates, |update| &update.key) as _,
         column(updates, Update::facts_or_empty) as _,

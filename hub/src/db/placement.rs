@@ -183,6 +183,8 @@ pub struct NewGeneration<'a> {
     pub number: i64,
     pub id: Uuid,
     pub traceparent: &'a str,
+    /// The ids of the only policies whose assignments have changed, if they are few.
+    pub changed_policies: Option<&'a [i32]>,
 }
 
 /// Moves these clusters to a new generation. Their rows are locked in order of id, as a halt locks them.
@@ -192,17 +194,20 @@ pub async fn advance_clusters(
     generation: NewGeneration<'_>,
 ) -> sqlx::Result<()> {
     sqlx::query!(
-        "WITH moved AS (
-             UPDATE clusters SET generation = $2
-             WHERE id IN (SELECT id FROM clusters WHERE id = ANY($1) ORDER BY id FOR NO KEY UPDATE) RETURNING id
+        "WITH locked AS (
+             SELECT id, generation FROM clusters WHERE id = ANY($1) ORDER BY id FOR NO KEY UPDATE
+         ), moved AS (
+             UPDATE clusters c SET generation = $2 FROM locked WHERE c.id = locked.id RETURNING locked.*
          ), made AS (
              INSERT INTO past_generations SELECT $4::uuid, $2 WHERE EXISTS (TABLE moved)
          )
-         INSERT INTO generations (cluster_id, number, traceparent, id) SELECT id, $2, $3::text, $4 FROM moved",
+         INSERT INTO generations (cluster_id, number, traceparent, id, follows, changed_policies)
+         SELECT id, $2, $3::text, $4, generation, $5::integer[] FROM moved",
         cluster_ids,
         generation.number,
         generation.traceparent,
         generation.id,
+        generation.changed_policies,
     )
     .execute(executor)
     .await?;

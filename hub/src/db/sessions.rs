@@ -140,6 +140,8 @@ pub struct NewSession {
     pub offline_rate: f64,
     /// The halt that the agent is under, if any.
     pub halt_id: Option<String>,
+    /// The CA that the agent pins. It is empty for an agent that cannot follow a rotation.
+    pub ca_fingerprint: Vec<u8>,
 }
 
 /// Of these clusters, locks and returns those that need no upgrade, and whose savings have not lapsed. Rows are locked
@@ -265,13 +267,17 @@ pub struct ClusterOrders {
 }
 
 /// Reads the orders of the clusters that match a condition. A cluster gets its session's id and its replica together.
+///
+/// The requests are read once, into a map. Their table is nearly always empty, so a join is planned to read all of it for
+/// each cluster, and then a question for the whole fleet takes quadratic time.
 macro_rules! select_orders {
     ($condition:literal, $($arguments:tt)*) => {
         sqlx::query_as!(
             ClusterOrders,
             r#"SELECT id AS cluster_id, session_id AS "session_id!", generation, needs_adoption, halt_serial,
                       CASE WHEN halted THEN halt_ids[1] ELSE '' END AS "halt_id!", halt_traceparent,
-                      (SELECT max(id) FROM requests WHERE cluster_id = clusters.id AND question IS NOT NULL) AS "request?"
+                      ((SELECT jsonb_object_agg(cluster_id, id ORDER BY id) FROM requests WHERE question IS NOT NULL)
+                          ->> id::text)::bigint AS "request?"
                FROM clusters WHERE "# + $condition,
             $($arguments)*
         )

@@ -67,8 +67,8 @@ pub async fn set(executor: impl PgExecutor<'_>, cluster_id: i32, troubles: &[New
     Ok(())
 }
 
-pub async fn clear(executor: impl PgExecutor<'_>, cluster_id: i32) -> sqlx::Result<()> {
-    sqlx::query!("DELETE FROM sizing_reports WHERE cluster_id = $1", cluster_id).execute(executor).await?;
+pub async fn clear(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<()> {
+    sqlx::query!("DELETE FROM sizing_reports WHERE cluster_id = ANY($1)", cluster_ids).execute(executor).await?;
     Ok(())
 }
 

@@ -19,7 +19,7 @@ pub struct PolicyName {
 }
 
 /// An element of `statuses.upcoming`: an object that is soon due. This is a stored format.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct UpcomingObject {
     pub object: String,
@@ -37,8 +37,8 @@ pub struct StatusKey {
 }
 
 /// A batch of these is passed as one JSON array, so each field is named after its column.
-#[derive(Serialize)]
-pub struct NewStatus {
+#[derive(PartialEq, Serialize)]
+pub struct StatusRow {
     #[serde(flatten)]
     pub key: StatusKey,
     pub revision_id: String,
@@ -83,19 +83,33 @@ pub async fn mark_reported(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -
     Ok(())
 }
 
-/// The keys of all of these clusters' statuses.
-pub async fn keys(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<Vec<StatusKey>> {
+/// All of these clusters' statuses.
+pub async fn of_clusters(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<Vec<StatusRow>> {
     let rows = sqlx::query!(
-        "SELECT cluster_id, local, kind, namespace, name FROM statuses WHERE cluster_id = ANY($1)",
+        r#"SELECT cluster_id, local, kind, namespace, name, revision_id, phase, message, matched, pending, due, harm,
+                  nullif(upcoming, '[]') AS "upcoming?: Json<Vec<UpcomingObject>>", roams, dry_run
+           FROM statuses WHERE cluster_id = ANY($1)"#,
         cluster_ids
     )
     .fetch_all(executor)
     .await?;
-    let keys = rows.into_iter().map(|row| {
+    let statuses = rows.into_iter().map(|row| {
         let policy = PolicyName { kind: row.kind, namespace: row.namespace, name: row.name };
-        StatusKey { cluster_id: row.cluster_id, local: row.local, policy }
+        StatusRow {
+            key: StatusKey { cluster_id: row.cluster_id, local: row.local, policy },
+            revision_id: row.revision_id,
+            phase: row.phase,
+            message: row.message,
+            matched: row.matched as u32,
+            pending: row.pending as u32,
+            due: row.due as u32,
+            harm: row.harm,
+            upcoming: row.upcoming.unwrap_or_default().0,
+            is_cross_namespace: row.roams,
+            dry_run: row.dry_run,
+        }
     });
-    Ok(keys.collect())
+    Ok(statuses.collect())
 }
 
 pub async fn delete(executor: impl PgExecutor<'_>, keys: &[StatusKey]) -> sqlx::Result<()> {
@@ -114,19 +128,15 @@ pub async fn delete(executor: impl PgExecutor<'_>, keys: &[StatusKey]) -> sqlx::
     Ok(())
 }
 
-/// An unchanged status is neither written nor locked, and one of a removed cluster is left out. Only a new revision, phase
-/// or message moves `noted_at`, and so wakes a watch.
-pub async fn upsert(executor: impl PgExecutor<'_>, statuses: &[NewStatus]) -> sqlx::Result<()> {
+/// An unchanged status is not written, and one of a removed cluster is left out. Only a new revision, phase or message
+/// moves `noted_at`, and so wakes a watch.
+pub async fn upsert(executor: impl PgExecutor<'_>, statuses: &[StatusRow]) -> sqlx::Result<()> {
     sqlx::query!(
         "INSERT INTO statuses AS s (cluster_id, local, kind, namespace, name,
                                     revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run)
          SELECT cluster_id, local, kind, namespace, name,
                 revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run
-         FROM jsonb_populate_recordset(NULL::statuses, $1) new
-         WHERE (revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run) IS DISTINCT FROM (
-             SELECT (revision_id, phase, message, matched, pending, due, harm, upcoming, roams, dry_run) FROM statuses
-             WHERE (cluster_id, local, kind, namespace, name) = (new.cluster_id, new.local, new.kind, new.namespace, new.name)
-         ) AND EXISTS (SELECT FROM clusters WHERE id = cluster_id)
+         FROM jsonb_populate_recordset(NULL::statuses, $1) WHERE EXISTS (SELECT FROM clusters WHERE id = cluster_id)
          ON CONFLICT (cluster_id, local, kind, namespace, name) DO UPDATE
          SET roams = excluded.roams, dry_run = excluded.dry_run,
              phase_since = CASE WHEN s.phase = excluded.phase THEN s.phase_since ELSE now() END,
@@ -139,7 +149,10 @@ pub async fn upsert(executor: impl PgExecutor<'_>, statuses: &[NewStatus]) -> sq
                      SELECT (s.revision_id, s.phase, s.message)
                           = (excluded.revision_id, excluded.phase, excluded.message) AS same
                  ) compared
-             )",
+             )
+         WHERE (s.revision_id, s.phase, s.message, s.matched, s.pending, s.due, s.harm, s.upcoming, s.roams, s.dry_run)
+            <> (excluded.revision_id, excluded.phase, excluded.message, excluded.matched, excluded.pending, excluded.due,
+                excluded.harm, excluded.upcoming, excluded.roams, excluded.dry_run)",
         Json(statuses) as _,
     )
     .execute(executor)

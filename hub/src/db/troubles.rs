@@ -99,8 +99,8 @@ pub async fn set_missing_pods(executor: impl PgExecutor<'_>, cluster_id: i32, po
     Ok(())
 }
 
-pub async fn clear_missing_pods(executor: impl PgExecutor<'_>, cluster_id: i32) -> sqlx::Result<()> {
-    sqlx::query!("DELETE FROM missing_pods WHERE cluster_id = $1", cluster_id).execute(executor).await?;
+pub async fn clear_missing_pods(executor: impl PgExecutor<'_>, cluster_ids: &[i32]) -> sqlx::Result<()> {
+    sqlx::query!("DELETE FROM missing_pods WHERE cluster_id = ANY($1)", cluster_ids).execute(executor).await?;
     Ok(())
 }
 

@@ -8,14 +8,13 @@ use std::{
 };
 
 use shipshape_core::{
-    calendar,
-    permits::{self, Ask, Terms},
+    permits::{self, Ask},
     placement::Difference,
     sync::Feed,
 };
 use shipshape_proto::v1::{self, control_request::Message as FromAgent, control_response::Message as ToAgent, *};
 use shipshape_transport::{HEARTBEAT, SILENT_AFTER, error_chain, trace};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 use tracing::Instrument;
@@ -30,13 +29,15 @@ use super::{
 use crate::{
     error::{CallError, CallResult},
     refusal::{Reason, Refusal},
-    service::{Assigned, Cluster, ClusterOrders, ClusterReport, Confirmation, Granted, NewSession, SessionId},
+    service::{Cluster, ClusterAsk, ClusterOrders, ClusterReport, Confirmation, Granted, NewSession, SessionId},
 };
 
 /// At shutdown, how long the agent gets to answer what it has been asked.
 const LAST_ANSWERS: Duration = Duration::from_secs(20);
 /// Agents are told of a new CA at random times, so that about 20 a second renew and reconnect on each replica.
 const MOVE_SPREAD_PER_SESSION: Duration = Duration::from_millis(50);
+/// The hub answers each of the agent's heartbeats, so that one wake-up serves for both. It sends its own after this long.
+const UNPROMPTED_HEARTBEAT: Duration = HEARTBEAT.saturating_add(Duration::from_millis(500));
 /// A halt's confirmation overtakes this many messages that wait to be stored, which is as many as open a session.
 const WAITING_REPORTS: usize = 4;
 
@@ -52,6 +53,7 @@ struct Session {
     id: Uuid,
     /// How many questions the agent has been sent and has not answered.
     unanswered: watch::Sender<usize>,
+    heartbeats: Notify,
     to_agent: mpsc::Sender<Outgoing>,
 }
 
@@ -82,7 +84,8 @@ pub async fn start(
         }
         Ok(cluster) => {
             let unanswered = watch::Sender::new(0);
-            let session = Session { link, cluster, credential, id: Uuid::new_v4(), unanswered, to_agent };
+            let heartbeats = Notify::new();
+            let session = Session { link, cluster, credential, id: Uuid::new_v4(), unanswered, heartbeats, to_agent };
             // The task ends with the stream, and shutdown waits for every stream.
             tokio::spawn(session.run(hello, from_agent));
         }
@@ -131,19 +134,6 @@ async fn receive(from_agent: &mut Requests<ControlRequest>) -> Result<Option<Fro
     let request = received.map_err(|_| Status::deadline_exceeded("the agent has gone silent"))??;
     let request = request.ok_or_else(|| Status::cancelled("the agent closed the stream"))?;
     Ok(request.message)
-}
-
-/// Combines the budgets among a cluster's revisions, in the order of their names.
-fn budget_terms(revisions: &[Arc<Assigned>]) -> Terms {
-    let mut by_name = BTreeMap::new();
-    for revision in revisions {
-        if let Some(budget) = &revision.budget {
-            by_name.insert(&revision.key.name, budget.clone());
-        }
-    }
-    let calendars = by_name.iter().filter_map(|(name, budget)| calendar::encode(name, &budget.calendar)).collect();
-    let budgets: Vec<_> = by_name.into_values().collect();
-    Terms { calendars, ..Terms::of(&budgets) }
 }
 
 fn lane_message(lane: permits::Lane) -> Lane {
@@ -199,10 +189,9 @@ impl Session {
         Ok(self.link.control_service.open_session(self.cluster.id, self.id, replica, hello).await?)
     }
 
-    /// Notes which CA the agent pins, and tells the agent as soon as a newer one signs.
+    /// Tells the agent as soon as a newer CA signs than the one that it pins.
     async fn lead_to_active_ca(&self, pinned: &[u8]) -> Result<Infallible, Status> {
         let authority = &self.credential.authority;
-        Box::pin(self.link.control_service.note_cluster_ca(self.cluster.id, pinned)).await.map_err(CallError::from)?;
         // An agent that does not say which CA it pins could not move.
         if let Some(number) = authority.trust().number_of(pinned) {
             let _ = authority.watch().wait_for(|trust| trust.active().number > number).await.map(drop);
@@ -240,7 +229,7 @@ impl Session {
     async fn send_heartbeats(&self) -> Result<Infallible, Status> {
         loop {
             self.send(ToAgent::Heartbeat(Heartbeat {})).await?;
-            tokio::time::sleep(HEARTBEAT).await;
+            let _ = tokio::time::timeout(UNPROMPTED_HEARTBEAT, self.heartbeats.notified()).await;
         }
     }
 
@@ -256,7 +245,8 @@ impl Session {
                     let confirmation = Confirmation { cluster_id: self.cluster.id, serial: serial as i64 };
                     self.link.batches.confirmations.submit(confirmation).await?;
                 }
-                Ok(Some(FromAgent::Heartbeat(_)) | None) => {}
+                Ok(Some(FromAgent::Heartbeat(_))) => self.heartbeats.notify_one(),
+                Ok(None) => {}
                 Ok(Some(message)) => reports.send(Ok(Box::new(message))).await.map_err(|_| fenced())?,
                 Err(ending) => {
                     let _ = reports.send(Err(ending)).await;
@@ -276,15 +266,23 @@ impl Session {
 
     async fn handle(&self, message: FromAgent, opened_at: Instant) -> Result<(), Status> {
         let service = &self.link.control_service;
+        let batches = &self.link.batches;
         let cluster_id = self.cluster.id;
         match message {
             FromAgent::Accepted(generation) => self.note_accepted(generation, opened_at).await?,
-            FromAgent::Status(report) => self.link.batches.reports.submit(ClusterReport { cluster_id, report }).await?,
+            FromAgent::Status(report) => {
+                self.link.sessions.after_fan_out().await;
+                batches.reports.submit(ClusterReport { cluster_id, report }).await?;
+            }
+            FromAgent::MissingPods(pods) if pods.items.is_empty() => batches.no_missing_pods.submit(cluster_id).await?,
             FromAgent::MissingPods(pods) => service.note_missing_pods(cluster_id, pods).await?,
+            FromAgent::SizingTroubles(report) if report.items.is_empty() => {
+                batches.no_sizing_troubles.submit(cluster_id).await?;
+            }
             FromAgent::SizingTroubles(report) => service.note_sizing_troubles(cluster_id, report).await?,
             FromAgent::Permits(request) => self.grant(request).await?,
             FromAgent::Answer(answer) => {
-                service.note_answer(cluster_id, &answer).await?;
+                batches.answers.submit((cluster_id, answer)).await?;
                 self.unanswered.send_modify(|count| *count = count.saturating_sub(1));
             }
             FromAgent::Hello(_) | FromAgent::Heartbeat(_) | FromAgent::HaltConfirmed(_) => {}
@@ -293,12 +291,15 @@ impl Session {
     }
 
     async fn note_accepted(&self, generation: Generation, opened_at: Instant) -> Result<(), Status> {
+        let heard_at = Instant::now();
+        self.link.sessions.after_fan_out().await;
+        let put_off = heard_at.elapsed();
         let age_seconds = self.link.deliveries.note_accepted(self.cluster.id, generation).await?;
         // The age of a generation from before this session would measure an outage.
         if let Some(age_seconds) = age_seconds
             && age_seconds < opened_at.elapsed().as_secs_f64()
         {
-            self.link.metrics.propagation.observe(age_seconds);
+            self.link.metrics.propagation.observe((age_seconds - put_off.as_secs_f64()).max(0.0));
         }
         Ok(())
     }
@@ -306,12 +307,13 @@ impl Session {
     async fn grant(&self, request: PermitRequest) -> Result<(), Status> {
         let lane = permits::Lane::ALL.into_iter().find(|lane| lane_message(*lane) == request.lane());
         let lane = lane.ok_or_else(|| Status::invalid_argument("permits were asked for in an unknown lane"))?;
-        let wanted = Ask {
+        let ask = Ask {
             count: request.count,
             min_width: Duration::from_micros(request.min_width_micros),
             lead: Duration::from_micros(request.lead_micros),
         };
-        let Granted { grant, budgets } = self.link.control_service.grant(self.cluster.id, lane, wanted).await?;
+        let ask = ClusterAsk { cluster_id: self.cluster.id, ask };
+        let Granted { grant, budgets } = self.link.batches.permits(lane).submit(ask).await?;
         self.link.metrics.note_permits(budgets, lane, grant.offsets.len() as u64);
         let micros = |duration: Duration| duration.as_micros() as u64;
         let message = PermitGrant {
@@ -331,16 +333,16 @@ impl Session {
     ) -> Result<Infallible, Status> {
         let held = hello.held.into_iter().filter_map(|held| Some((Arc::new(held.key?), held.revision_id))).collect();
         let mut feed = Feed::new(held);
-        // This outlives each turn of the loop: while a session holds its revisions, no other has to read them.
-        let mut last_delivery;
+        // While a session holds its revisions, no other has to read them.
+        let mut last_delivery = None;
         let mut delivered_version = None;
         loop {
             let ClusterOrders { generation, needs_adoption, request, .. } = *orders.borrow_and_update();
             let version = DeliveryVersion { generation, needs_adoption };
             if delivered_version != Some(version) {
-                if let Some(delivery) = self.link.deliveries.load(self.cluster.id).await? {
-                    last_delivery = delivery;
-                    Box::pin(self.advance(&mut feed, &last_delivery)).await?;
+                last_delivery = self.link.deliveries.load(self.cluster.id, last_delivery).await?;
+                if let Some(delivery) = &last_delivery {
+                    Box::pin(self.advance(&mut feed, delivery)).await?;
                     delivered_version = Some(version);
                 } else {
                     let cluster = &self.cluster.name;
@@ -357,7 +359,7 @@ impl Session {
     }
 
     async fn send_questions(&self) -> Result<(), Status> {
-        for question in self.link.control_service.take_questions(self.cluster.id).await? {
+        for question in self.link.batches.questions.submit(self.cluster.id).await? {
             self.unanswered.send_modify(|count| *count += 1);
             self.send(ToAgent::Question(question)).await?;
         }
@@ -366,19 +368,17 @@ impl Session {
 
     /// Delivers the desired generation, unless the agent has been sent it already.
     async fn advance(&self, feed: &mut Feed<Arc<PolicyKey>>, delivery: &Delivery) -> Result<(), Status> {
-        let Delivery { desired, revisions } = delivery;
-        let policies = revisions.iter().filter(|revision| revision.budget.is_none());
-        let wanted = policies.map(|policy| (policy.key.clone(), policy.message.revision_id.clone())).collect();
-        let step = feed.advance(&desired.generation, wanted).map_err(|error| Status::aborted(error.to_string()))?;
+        let Delivery { generation, traceparent, set } = delivery;
+        let step = feed.advance(generation, set.ids.clone()).map_err(|error| Status::aborted(error.to_string()))?;
         let Some(difference) = step else { return Ok(()) };
-        let span = trace::continued(tracing::info_span!("deliver", cluster = self.cluster.name), &desired.traceparent);
+        let span = trace::continued(tracing::info_span!("deliver", cluster = self.cluster.name), traceparent);
         self.deliver(difference, delivery).instrument(span).await
     }
 
     /// Sends the changed policies and the removals, and then the commit that puts them into effect.
     async fn deliver(&self, difference: Difference<Arc<PolicyKey>, String>, delivery: &Delivery) -> Result<(), Status> {
         let upserts = BTreeMap::from_iter(difference.upserts);
-        for revision in &delivery.revisions {
+        for revision in &delivery.set.revisions {
             if upserts.contains_key(&revision.key) {
                 self.send(ToAgent::Upsert(revision.message.clone())).await?;
             }
@@ -393,15 +393,15 @@ impl Session {
 }
 
 fn commit(delivery: &Delivery, cascades: Vec<PolicyKey>) -> Commit {
-    let generation = &delivery.desired.generation;
-    let terms = budget_terms(&delivery.revisions);
+    let generation = &delivery.generation;
+    let terms = &delivery.set.terms;
     let budgeted = permits::Lane::ALL.into_iter().filter(|lane| terms.budgeted.contains(lane));
     Commit {
         generation: Some(Generation { number: generation.number, id: generation.id.clone() }),
         budgeted: budgeted.map(|lane| lane_message(lane).into()).collect(),
         offline_deletions_per_second: terms.offline_rate,
         cascades,
-        calendars: terms.calendars,
+        calendars: terms.calendars.clone(),
         max_due: terms.max_due,
         traceparent: trace::current(),
     }

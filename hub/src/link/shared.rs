@@ -15,7 +15,7 @@ use crate::{
 
 /// Advising on a whole cluster is heavy, and so is storing its findings. Taking a few at a time leaves database
 /// connections for the other uploads.
-const INVENTORIES_AT_ONCE: usize = 4;
+const INVENTORIES_AT_ONCE: usize = 6;
 /// How many new advice streams may be sending their first inventory, or waiting for it to be stored. It is far more than
 /// are stored at once, because a distant agent takes a second to send one.
 const ADMISSIONS_AT_ONCE: usize = 256;

@@ -8,14 +8,14 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Code;
 use uuid::Uuid;
 
-use super::*;
+use super::{deliveries::Deliveries, *};
 use crate::{
     metrics::Metrics,
     service::{
-        Service, Share,
+        Reader, Service, Share,
         fixtures::{deployment, describe},
         peer,
-        testing::{add_cluster, admin, hello, selector, service},
+        testing::{add_cluster, admin, apply, cleanup_policy, hello, selector, service},
     },
 };
 
@@ -167,4 +167,35 @@ async fn a_session_hears_of_a_halt_from_before_it_was_followed_and_is_fenced_by_
     let mut newer = sessions.follow(open().await.unwrap());
     older.changed().await.unwrap_err();
     assert!(newer.changed().now_or_never().is_none());
+}
+
+#[tokio::test]
+async fn what_is_read_as_a_change_equals_what_is_read_whole_and_like_clusters_share_it() {
+    let service = service().await;
+    let east = add_cluster(&service, "east", "env=prod").await;
+    let west = add_cluster(&service, "west", "env=prod").await;
+    let deliveries = Deliveries::new(&service);
+    let load = async |cluster_id, last| deliveries.load(cluster_id, last).await.unwrap().unwrap();
+    let mut last = load(east, None).await;
+    // Each step is a list of applies, with the policies that the cluster then has.
+    let steps = [
+        (vec![("maps", 60, "*")], vec!["maps"]),
+        (vec![("jobs", 60, "*")], vec!["jobs", "maps"]),
+        (vec![("maps", 90, "*")], vec!["jobs", "maps"]),
+        (vec![("jobs", 60, "env=dev")], vec!["maps"]),
+        (vec![("maps", 60, "env=dev"), ("pods", 60, "*")], vec!["pods"]),
+        (vec![], vec!["pods"]),
+    ];
+    for (applies, expected) in steps {
+        for (name, ttl_seconds, clusters) in &applies {
+            apply(&service, &cleanup_policy(name, *ttl_seconds), clusters).await;
+        }
+        let reader = Reader { cluster_id: east, known_generation: Some(last.generation.number as i64) };
+        let desired = service.read_desired(&[reader]).await.unwrap().remove(0).unwrap();
+        assert_eq!(desired.changed_policies.is_some(), applies.len() == 1);
+
+        last = load(east, Some(last)).await;
+        assert_eq!(Vec::from_iter(last.set.ids.keys().map(|key| key.name.as_str())), expected);
+        assert!(Arc::ptr_eq(&last.set, &load(west, None).await.set));
+    }
 }

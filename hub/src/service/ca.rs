@@ -61,11 +61,6 @@ impl Service {
         db::ca::outdate_join_tokens(&self.pool).await
     }
 
-    /// Notes the CA that a cluster's agent pins. It is empty for an agent that cannot follow a rotation.
-    pub async fn note_cluster_ca(&self, cluster_id: i32, fingerprint: &[u8]) -> sqlx::Result<()> {
-        db::ca::note_cluster(&self.pool, cluster_id, fingerprint).await
-    }
-
     /// Notes the CA that a client says that it has stored.
     pub async fn note_client_ca(&self, name: &str, fingerprint: &[u8]) -> sqlx::Result<()> {
         db::ca::note_client(&self.pool, name, &ClientCa { fingerprint: fingerprint.into(), is_follower: true }).await

@@ -11,6 +11,7 @@ use shipshape_proto::v1::{Generation, PolicyKey, PolicyRevision};
 use uuid::Uuid;
 
 use super::Service;
+pub use crate::db::deliveries::Reader;
 use crate::{
     db::{
         self,
@@ -20,23 +21,31 @@ use crate::{
 };
 
 /// What a cluster should have, as of one generation.
-#[derive(Clone)]
 pub struct Desired {
     pub generation: sync::Generation,
     /// The ids of the revisions of its policies and budgets. A revision with overrides goes by the id of its variant.
     pub revisions: Vec<Uuid>,
+    /// If this is given, `revisions` covers only the policies with these ids. The others are as the reader knows them.
+    pub changed_policies: Option<Vec<i32>>,
     pub traceparent: String,
 }
 
 impl From<CurrentGeneration> for Desired {
     fn from(row: CurrentGeneration) -> Self {
         let generation = sync::Generation { number: row.number as u64, id: row.id.to_string() };
-        Self { generation, revisions: row.revision_ids, traceparent: row.traceparent }
+        Self {
+            generation,
+            revisions: row.revision_ids,
+            changed_policies: row.changed_policies,
+            traceparent: row.traceparent,
+        }
     }
 }
 
 /// A revision, ready to be sent to an agent. It never changes, so it may be cached.
 pub struct Assigned {
+    pub id: Uuid,
+    pub policy_id: i32,
     /// Every session that has the policy shares this.
     pub key: Arc<PolicyKey>,
     pub message: PolicyRevision,
@@ -55,15 +64,30 @@ impl From<Revision> for Assigned {
             traceparent: row.traceparent,
             keeps_holds: row.keeps_holds,
         };
-        Self { key: Arc::new(key), message, budget: row.budget.map(|spec| spec.0) }
+        Self {
+            id: row.id,
+            policy_id: row.policy_id,
+            key: Arc::new(key),
+            message,
+            budget: row.budget.map(|spec| spec.0),
+        }
     }
 }
 
 impl Service {
-    /// What each of these clusters should have, by id. A cluster that is gone or needs adoption is left out.
+    /// What each reader's cluster should have, in their order. A cluster that is gone or needs adoption gets `None`.
+    pub async fn read_desired(&self, readers: &[Reader]) -> sqlx::Result<Vec<Option<Desired>>> {
+        let rows = db::deliveries::current_generations(&self.pool, readers).await?;
+        let mut by_index: HashMap<_, _> = rows.into_iter().map(|row| (row.index as usize, row.into())).collect();
+        Ok((0..readers.len()).map(|index| by_index.remove(&index)).collect())
+    }
+
+    /// All that each of these clusters should have, by id.
+    #[cfg(test)]
     pub async fn desired(&self, cluster_ids: &[i32]) -> sqlx::Result<HashMap<i32, Desired>> {
-        let generations = db::deliveries::current_generations(&self.pool, cluster_ids).await?;
-        Ok(generations.into_iter().map(|generation| (generation.cluster_id, generation.into())).collect())
+        let readers = Vec::from_iter(cluster_ids.iter().map(|&id| Reader { cluster_id: id, known_generation: None }));
+        let desired = self.read_desired(&readers).await?;
+        Ok(cluster_ids.iter().zip(desired).filter_map(|(id, desired)| Some((*id, desired?))).collect())
     }
 
     pub async fn revisions(&self, ids: &[Uuid]) -> sqlx::Result<Vec<(Uuid, Assigned)>> {

@@ -54,12 +54,12 @@ mod webhooks;
 use std::sync::Arc;
 
 pub use audit::Subject;
-pub use budgets::Granted;
+pub use budgets::{ClusterAsk, Granted};
 pub use ca::{CaPhase, CaProgress, CaReplica, CaStage, LaggardKind};
 pub use census::{Census, Database};
 pub use clusters::ClusterState;
 pub use compaction::Backlog;
-pub use deliveries::{Assigned, Desired};
+pub use deliveries::{Assigned, Desired, Reader};
 #[cfg(test)]
 pub use enrolment::tests::peer;
 pub use enrolment::{ClaimedKey, Cluster, NewestAdvice};

@@ -23,6 +23,9 @@ use crate::db::{
     variants::Variant,
 };
 
+/// Each cluster's generation names the policies that have changed, unless there are more than this.
+const MOST_NAMED_POLICIES: usize = 32;
+
 /// A transaction that holds the fleet's counter row, so that such changes happen one at a time.
 pub(super) struct FleetChange {
     pub tx: PgTransaction,
@@ -93,7 +96,13 @@ impl FleetChange {
     pub async fn commit(mut self) -> sqlx::Result<()> {
         let cluster_ids: Vec<i32> = self.affected.into_iter().collect();
         let traceparent = trace::current();
-        let generation = NewGeneration { number: self.generation, id: Uuid::new_v4(), traceparent: &traceparent };
+        let policy_ids = Vec::from_iter(BTreeSet::from_iter(self.committed.keys().map(|key| key.policy_id)));
+        let generation = NewGeneration {
+            number: self.generation,
+            id: Uuid::new_v4(),
+            traceparent: &traceparent,
+            changed_policies: (policy_ids.len() <= MOST_NAMED_POLICIES).then_some(policy_ids.as_slice()),
+        };
         let has_labels = !self.relabelled.is_empty();
         if has_labels {
             db::halts::lock(&mut self.tx).await?;

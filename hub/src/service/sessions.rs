@@ -8,6 +8,7 @@ use std::{
     ops::RangeInclusive,
 };
 
+use ring::digest::SHA256_OUTPUT_LEN;
 use shipshape_proto::v1::{HaltOrder, Hello};
 use shipshape_transport::trace;
 use uuid::Uuid;
@@ -51,6 +52,7 @@ impl NewSession {
             generation_id: hello.accepted.as_ref().map(|generation| db::name(&generation.id)),
             offline_rate: if OFFLINE_RATES.contains(&reported_rate) { reported_rate } else { 0.0 },
             halt_id: (!hello.halt_id.is_empty()).then(|| db::name(&hello.halt_id)),
+            ca_fingerprint: hello.ca_fingerprint.iter().copied().take(SHA256_OUTPUT_LEN).collect(),
         }
     }
 }
@@ -87,6 +89,7 @@ impl Service {
         super::savings::note_return(&mut tx, cluster_id).await?;
         db::sessions::open(&mut *tx, replica, &[&session]).await?;
         db::sessions::take_over_halts(&mut *tx, &[&session]).await?;
+        db::ca::note_clusters(&mut *tx, &[&session]).await?;
         if session.is_outdated {
             halt_for_upgrade(&mut tx, cluster_id, hello.protocol_version).await?;
         } else {
@@ -119,6 +122,7 @@ impl Service {
         if !routine.is_empty() {
             db::sessions::open(&mut *tx, replica, &routine).await?;
             db::sessions::take_over_halts(&mut *tx, &routine).await?;
+            db::ca::note_clusters(&mut *tx, &routine).await?;
             let orders = db::sessions::orders(&mut *tx, replica, &cluster_ids).await?;
             orders_by_session.extend(orders.into_iter().map(|orders| (orders.session_id, orders)));
             db::sessions::wake_replicas_for(&mut *tx, &cluster_ids).await?;

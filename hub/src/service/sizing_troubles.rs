@@ -25,13 +25,17 @@ impl Service {
     pub async fn note_sizing_troubles(&self, cluster_id: i32, report: v1::SizingTroubles) -> CallResult<()> {
         let troubles = storable_troubles(&report.items);
         if troubles.is_empty() {
-            db::sizing_troubles::clear(&self.pool, cluster_id).await?;
+            self.clear_sizing_troubles(&[cluster_id]).await?;
         } else {
             let mut connection = self.pool.acquire().await?;
             savings::note_rollbacks(&mut connection, cluster_id, &troubles).await?;
             db::sizing_troubles::set(&mut *connection, cluster_id, &troubles).await?;
         }
         Ok(())
+    }
+
+    pub async fn clear_sizing_troubles(&self, cluster_ids: &[i32]) -> sqlx::Result<()> {
+        db::sizing_troubles::clear(&self.pool, cluster_ids).await
     }
 
     /// The troubles that count now, in one cluster or in all.

@@ -14,7 +14,7 @@ use super::{Page, Service};
 use crate::{
     db::{
         self,
-        statuses::{ChangedStatus, NewStatus, PolicyName, StatusKey, UpcomingObject},
+        statuses::{ChangedStatus, PolicyName, StatusKey, StatusRow, UpcomingObject},
     },
     error::CallResult,
 };
@@ -91,15 +91,15 @@ impl Service {
         }
         let reset_ids = Vec::from_iter(merged.reset);
         let mut gone = Vec::from_iter(merged.gone);
+        let mut changed = Vec::from_iter(merged.changed.into_iter().map(|(key, status)| status_row(key, status)));
         let mut tx = self.pool.begin().await?;
         if !reset_ids.is_empty() {
-            let stored = db::statuses::keys(&mut *tx, &reset_ids).await?;
-            gone.extend(stored.into_iter().filter(|key| !merged.changed.contains_key(key)));
+            let stored = db::statuses::of_clusters(&mut *tx, &reset_ids).await?;
+            gone.extend(leave_out_repeats(&mut changed, stored));
         }
         if !gone.is_empty() {
             db::statuses::delete(&mut *tx, &gone).await?;
         }
-        let changed: Vec<NewStatus> = merged.changed.into_iter().map(|(key, status)| status_row(key, status)).collect();
         for statuses in changed.chunks(STATUSES_IN_A_STATEMENT) {
             db::statuses::upsert(&mut *tx, statuses).await?;
         }
@@ -123,12 +123,27 @@ impl Service {
     }
 }
 
+/// An agent that reconnects reports every status again. This removes from `reported`, which is sorted by key, what is stored
+/// already. It returns the keys of the stored statuses that are not reported.
+fn leave_out_repeats(reported: &mut Vec<StatusRow>, stored: Vec<StatusRow>) -> Vec<StatusKey> {
+    let mut are_new = vec![true; reported.len()];
+    let mut unreported = vec![];
+    for old in stored {
+        match reported.binary_search_by(|new| new.key.cmp(&old.key)) {
+            Ok(index) => are_new[index] = reported[index] != old,
+            Err(_) => unreported.push(old.key),
+        }
+    }
+    *reported = reported.drain(..).zip(are_new).filter_map(|(status, is_new)| is_new.then_some(status)).collect();
+    unreported
+}
+
 fn status_key(cluster_id: i32, status: &PolicyStatus) -> Option<StatusKey> {
     Some(StatusKey { cluster_id, local: status.local, policy: storable_policy_name(status.key.as_ref()?) })
 }
 
-fn status_row(key: StatusKey, status: &PolicyStatus) -> NewStatus {
-    NewStatus {
+fn status_row(key: StatusKey, status: &PolicyStatus) -> StatusRow {
+    StatusRow {
         key,
         revision_id: db::name(&status.revision_id),
         phase: db::name(&status.phase),

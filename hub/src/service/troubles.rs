@@ -26,11 +26,15 @@ impl Service {
     pub async fn note_missing_pods(&self, cluster_id: i32, report: v1::MissingPods) -> CallResult<()> {
         let pods: Vec<_> = report.items.iter().take(MOST_MISSING_PODS).map(storable_pod).collect();
         if pods.is_empty() {
-            db::troubles::clear_missing_pods(&self.pool, cluster_id).await?;
+            self.clear_missing_pods(&[cluster_id]).await?;
         } else {
             db::troubles::set_missing_pods(&self.pool, cluster_id, &pods).await?;
         }
         Ok(())
+    }
+
+    pub async fn clear_missing_pods(&self, cluster_ids: &[i32]) -> sqlx::Result<()> {
+        db::troubles::clear_missing_pods(&self.pool, cluster_ids).await
     }
 
     /// Everything that is wrong now.

@@ -38,8 +38,7 @@ const UPKEEP_DEADLINE: Duration = Duration::from_secs(3600);
 
 /// A replica that freezes or is cut off must not keep the others from its locks, nor leave its statements running.
 /// Compiling a plan takes longer than the hub's queries take to run.
-const SESSION_SETTINGS: &str =
-    "SET idle_in_transaction_session_timeout = '10s'; SET statement_timeout = '60s'; SET jit = off";
+const SESSION_SETTINGS: &str = "SET idle_in_transaction_session_timeout = '10s'; SET statement_timeout = '60s'; SET jit = off; SET work_mem = '16MB'";
 
 /// Work of which thousands may wait at once. Each kind may use only some of the connections, and waits in a queue of its
 /// own. A halt is of none of these kinds, and so never waits behind them.
@@ -47,7 +46,7 @@ const SESSION_SETTINGS: &str =
 pub enum Share {
     /// Records, usage, inventories and advice.
     Uploads,
-    /// Permits, questions and enrolments.
+    /// Permits and enrolments.
     Control,
     /// The transaction that holds the fleet's lock, and the one that waits for it.
     FleetChanges,
@@ -198,7 +197,8 @@ impl Pool {
         let permit = take_permit(&self.shared.in_use, ACQUIRE_WITHIN).await?;
         loop {
             let Generation { pool, created } = self.shared.current.lock().clone();
-            match pool.acquire().await {
+            // This future can make a connection, and is many kilobytes large. Thousands of callers may be waiting above.
+            match Box::pin(pool.acquire()).await {
                 Ok(connection) => {
                     let checkout = Checkout {
                         pool: self.clone(),

@@ -3,8 +3,11 @@ use std::time::Duration;
 use serde_json::json;
 use shipshape_core::permits::{Ask, Lane};
 
-use super::{Granted, RETRY_WHEN_BARRED, RETRY_WHEN_SYNCING, no_permits};
-use crate::{db, service::testing::*};
+use super::{ClusterAsk, Granted, RETRY_WHEN_BARRED, RETRY_WHEN_SYNCING, no_permits};
+use crate::{
+    db,
+    service::{Service, testing::*},
+};
 
 const ASK: Ask = Ask { count: 1, min_width: Duration::from_millis(10), lead: Duration::ZERO };
 
@@ -23,12 +26,44 @@ async fn clusters_share_a_budget_and_wait_in_line_once_it_is_spent() {
     let second = service.grant(west, Lane::Deletions, ASK).await.unwrap().grant;
     assert!(second.offsets.is_empty());
 
+    assert_eq!(waiting(&service, east).await, [west]);
+}
+
+/// The line for the budgets that a cluster has, from its front.
+async fn waiting(service: &Service, cluster_id: i32) -> Vec<i32> {
     let mut tx = service.pool.begin().await.unwrap();
-    let policy_ids = db::budgets::lock_lanes(&mut tx, east, Lane::Deletions).await.unwrap();
-    let requester = db::budgets::requester(&mut tx, east, Lane::Deletions).await.unwrap();
-    let lanes = db::budgets::lanes(&mut tx, &requester, &policy_ids).await.unwrap();
-    assert_eq!(lanes[0].waiting, 1);
-    assert_eq!(lanes[0].ahead, 1);
+    let memberships = db::budgets::lock_lanes(&mut tx, &[cluster_id], Lane::Deletions).await.unwrap();
+    let policy_ids = Vec::from_iter(memberships.iter().map(|member| member.policy_id));
+    let mut places = db::budgets::places(&mut tx, &policy_ids, Lane::Deletions).await.unwrap();
+    tx.commit().await.unwrap();
+    places.sort_by_key(|place| place.since);
+    places.iter().map(|place| place.cluster_id).collect()
+}
+
+#[tokio::test]
+async fn requests_that_are_answered_together_spend_a_budget_once_and_keep_their_order_in_line() {
+    let service = service().await;
+    let mut cluster_ids = vec![];
+    for (name, labels) in [("a", "env=prod"), ("b", "env=prod"), ("c", "env=prod"), ("free", ""), ("halted", "")] {
+        cluster_ids.push(join_cluster(&service, name, labels).await);
+    }
+    apply(&service, &budget("slow", json!({"deletionsPerSecond": 0.001})), "env=prod").await;
+    for cluster_id in &cluster_ids {
+        accept(&service, *cluster_id).await;
+    }
+    let [a, b, c, free, halted] = cluster_ids.try_into().unwrap();
+    let removed = halted + 1;
+    service.halt(&selector("name=halted"), &admin()).await.unwrap();
+    let permits = async |cluster_ids: Vec<i32>| {
+        let asks = Vec::from_iter(cluster_ids.into_iter().map(|cluster_id| ClusterAsk { cluster_id, ask: ASK }));
+        let answers = service.grant_each(Lane::Deletions, &asks).await.unwrap();
+        Vec::from_iter(answers.iter().map(|answer| answer.grant.offsets.len()))
+    };
+
+    assert_eq!(permits(vec![halted, a, c, b, c, free, removed]).await, [0, 1, 0, 0, 0, 1, 0]);
+    assert_eq!(waiting(&service, a).await, [c, b]);
+    assert_eq!(permits(vec![a, b, c]).await, [0, 0, 0]);
+    assert_eq!(waiting(&service, a).await, [c, b, a]);
 }
 
 #[tokio::test]

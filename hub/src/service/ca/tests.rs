@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use shipshape_proto::v1::CreateJoinTokenRequest;
+use shipshape_proto::v1::{CreateJoinTokenRequest, Hello};
 use uuid::Uuid;
 
 use super::*;
@@ -132,7 +132,7 @@ async fn retiring_is_refused_while_it_could_cut_someone_off_and_can_be_repeated(
     activate(&service, replica("near", "ab")).await;
     add_cluster(&service, "during", "").await;
     caller_with(&service, new_token("later")).await;
-    service.note_cluster_ca(east, b"b").await.unwrap();
+    open_session(&service, east, Hello { ca_fingerprint: b"b".into(), ..hello() }).await;
     service.note_client_ca("moved", b"b").await.unwrap();
     let person = "Person operator@example.com";
     let expected = ["Cluster west!", "JoinToken before!", "JoinToken edge!", "Token grpcurl!", "Token idle", person];
@@ -196,7 +196,8 @@ async fn a_cluster_that_cannot_move_by_itself_is_told_what_it_needs() {
     let own = CaReplica { holds: vec![old.into(), new.into()], active: 2, oldest_trusted: 2, ..replica("near", "") };
     service.join_ca_replicas(&own).await.unwrap();
     for (name, pinned) in [("away", &old[..]), ("older", b""), ("stray", b"x")] {
-        service.note_cluster_ca(join_cluster(&service, name, "").await, pinned).await.unwrap();
+        let cluster_id = join_cluster(&service, name, "").await;
+        open_session(&service, cluster_id, Hello { ca_fingerprint: pinned.into(), ..hello() }).await;
     }
     let assert_details = async |expected: [&str; 3]| {
         authority.reload();

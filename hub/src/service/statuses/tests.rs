@@ -119,9 +119,25 @@ async fn reports_that_are_stored_together_count_in_order_and_each_only_for_its_c
     ];
     service.note_reports(&reports).await.unwrap();
 
-    let stored = crate::db::statuses::keys(&service.pool, &[east, west, removed]).await.unwrap();
-    let mut stored = Vec::from_iter(stored.iter().map(|key| (key.cluster_id, key.policy.name.as_str())));
+    let stored = crate::db::statuses::of_clusters(&service.pool, &[east, west, removed]).await.unwrap();
+    let mut stored = Vec::from_iter(stored.iter().map(|row| (row.key.cluster_id, row.key.policy.name.as_str())));
     stored.sort();
     assert_eq!(stored, [(east, "c"), (west, "a"), (west, "b")]);
     assert_eq!(count(&service, "clusters WHERE has_reported").await, 1);
+}
+
+#[tokio::test]
+async fn a_reset_writes_the_statuses_that_differ_and_does_not_even_lock_the_others() {
+    let service = service().await;
+    let cluster_id = add_cluster(&service, "east").await;
+    let upcoming = vec![Upcoming { object: "shop/old".into(), due_at: at(now()) }];
+    let same = PolicyStatus { upcoming, ..local_status("same", "Active") };
+    report(&service, cluster_id, vec![same.clone(), local_status("other", "Active")]).await;
+
+    let changed = vec![same, PolicyStatus { due: 7, ..local_status("other", "Active") }, local_status("new", "Held")];
+    service.note_statuses(cluster_id, &StatusReport { reset: true, changed, gone: vec![] }).await.unwrap();
+
+    assert_eq!(count(&service, "statuses").await, 3);
+    assert_eq!(count(&service, "statuses WHERE name = 'other' AND due = 7").await, 1);
+    assert_eq!(count(&service, "statuses WHERE name = 'same' AND xmax = 0").await, 1);
 }
