@@ -1,156 +1,185 @@
--- Sums for each namespace of each cluster, so that a fleet's totals need not read every container.
+-- Sums for each cluster and each namespace, so that a fleet's totals need not read every container.
 --
--- A change to a summed table only appends a mark to `stale_sums`, which waits for no lock. A loop takes the marks away
--- and sums those namespaces again, in one statement. Until then, the views named `*_totals` sum a marked namespace from
--- its rows. They are therefore exact in every snapshot, however far behind the loop is.
+-- A statement that changes a summed table appends the difference that it has made to a table of changes, which waits for
+-- no lock. A loop moves the changes into the sums. A view adds the two together, and so is exact in every snapshot,
+-- however far behind the loop is.
+--
+-- Every amount is a whole number, or a whole number of a binary fraction. A float8 adds and subtracts up to 2^53 of those
+-- without rounding, so a sum does not drift.
 
--- A namespace may be here many times. Neither a mark nor a sum has a foreign key, since that would take a lock.
-CREATE TABLE stale_sums (
-    -- Advice, Findings or Savings.
-    topic      text NOT NULL,
-    cluster_id integer NOT NULL,
-    namespace  text COLLATE "C" NOT NULL
-);
+-- For a topic such as `advice`, this makes:
+--
+--   * `advice_amounts`, a view of `amounts_query` over the source table, for which %I stands in the query;
+--   * `advice_changes`, with the `keys` and the `amounts`, and the triggers that fill it;
+--   * for each of the `tiers`, such as `by_cluster`, the table `advice_sums_by_cluster` and the view `advice_by_cluster`;
+--   * the function `merge_advice_changes()`.
+--
+-- The first amount counts rows. In a tier's view, a key may have several rows, and they add up to nothing if it has gone.
+CREATE PROCEDURE keep_sums(topic text, source text, amounts_query text, keys text, amounts text[], tiers jsonb)
+LANGUAGE plpgsql AS $procedure$
+DECLARE
+    changes     text := topic || '_changes';
+    columns     text := array_to_string(amounts, ', ');
+    sums        text := (SELECT string_agg(format('sum(%1$I::float8) AS %1$I', a), ', ') FROM unnest(amounts) a);
+    negatives   text := (SELECT string_agg(format('-%1$I AS %1$I', a), ', ') FROM unnest(amounts) a);
+    is_a_change text := (SELECT string_agg(format('sum(%I::float8) <> 0', a), ' OR ') FROM unnest(amounts) a);
+    additions   text := (SELECT string_agg(format('%1$I = s.%1$I + excluded.%1$I', a), ', ') FROM unnest(amounts) a);
+    added       text := format('SELECT %s, %s FROM (%s) r', keys, columns, format(amounts_query, 'new_rows'));
+    removed     text := format('SELECT %s, %s FROM (%s) r', keys, negatives, format(amounts_query, 'old_rows'));
+    append      text := format('INSERT INTO %I SELECT %s, %s FROM (%%s) r GROUP BY %2$s HAVING %4$s',
+                               changes, keys, sums, is_a_change);
+    merges      text := '';
+    tier        record;
+BEGIN
+    EXECUTE format('CREATE VIEW %I AS %s', topic || '_amounts', format(amounts_query, source));
+    EXECUTE format('CREATE TABLE %I AS SELECT %s, %s FROM %I GROUP BY %2$s WITH NO DATA', changes, keys, sums, topic || '_amounts');
+
+    -- Most statements change no row, and a look at that is cheaper than the INSERT.
+    EXECUTE format($function$
+        CREATE FUNCTION %I() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN
+            CASE TG_OP
+                WHEN 'INSERT' THEN IF EXISTS (SELECT FROM new_rows) THEN %s; END IF;
+                WHEN 'UPDATE' THEN IF EXISTS (SELECT FROM new_rows) THEN %s; END IF;
+                WHEN 'DELETE' THEN IF EXISTS (SELECT FROM old_rows) THEN %s; END IF;
+            END CASE;
+            RETURN NULL;
+        END $$
+    $function$, 'note_' || changes, format(append, added), format(append, added || ' UNION ALL ' || removed), format(append, removed));
+    EXECUTE format($triggers$
+        CREATE TRIGGER %1$s_inserted AFTER INSERT ON %2$I REFERENCING NEW TABLE AS new_rows EXECUTE FUNCTION %3$I();
+        CREATE TRIGGER %1$s_updated AFTER UPDATE ON %2$I REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows EXECUTE FUNCTION %3$I();
+        CREATE TRIGGER %1$s_deleted AFTER DELETE ON %2$I REFERENCING OLD TABLE AS old_rows EXECUTE FUNCTION %3$I()
+    $triggers$, topic, source, 'note_' || changes);
+
+    FOR tier IN SELECT topic || '_sums_' || key AS stored, topic || '_' || key AS whole, value AS keys FROM jsonb_each_text(tiers) LOOP
+        EXECUTE format('CREATE TABLE %I WITH (fillfactor = 80) AS SELECT %s, %s FROM %I GROUP BY %2$s',
+                       tier.stored, tier.keys, sums, topic || '_amounts');
+        EXECUTE format('CREATE UNIQUE INDEX ON %I (%s) NULLS NOT DISTINCT', tier.stored, tier.keys);
+        EXECUTE format('CREATE VIEW %I AS TABLE %I UNION ALL SELECT %s, %s FROM %I', tier.whole, tier.stored, tier.keys, columns, changes);
+        merges := merges || format($merge$
+            WITH merged AS (
+                INSERT INTO %1$I AS s SELECT %2$s, %3$s FROM unnest(taken) GROUP BY %2$s
+                ON CONFLICT (%2$s) DO UPDATE SET %4$s RETURNING ctid, %5$I
+            )
+            SELECT array_agg(ctid) INTO emptied FROM merged WHERE %5$I = 0;
+            DELETE FROM %1$I WHERE ctid = ANY(emptied);
+        $merge$, tier.stored, tier.keys, sums, additions, amounts[1]);
+    END LOOP;
+
+    -- It takes all the changes at once. A key that then has no rows therefore has no other amounts either.
+    EXECUTE format($function$
+        CREATE FUNCTION %I() RETURNS void LANGUAGE plpgsql AS $$
+        DECLARE
+            taken   %2$I[];
+            emptied tid[];
+        BEGIN
+            WITH gone AS (DELETE FROM %2$I c RETURNING c) SELECT array_agg(c) INTO taken FROM gone;
+            IF taken IS NULL THEN RETURN; END IF;
+            %3$s
+        END $$
+    $function$, 'merge_' || changes, changes, merges);
+END $procedure$;
+
+CREATE FUNCTION summable(millicores float8) RETURNS float8 LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN round(millicores * 1024) / 1024;
 
 -- The only label that the sums keep is `team`. All labels together would set nearly every workload apart.
-CREATE FUNCTION team_labels(team text) RETURNS jsonb LANGUAGE sql STABLE
-RETURN CASE WHEN team IS NOT NULL THEN jsonb_build_object('team', team) END;
 
--- Advice.
+-- Advice. With its series' key, a recommendation can be summed and searched without that far larger table.
 
--- Each container, with the columns of its sums. It counts as using something if it was sampled in the last hour.
-CREATE VIEW advice_amounts AS
-SELECT cluster_id, namespace, workload, labels, 1 AS containers, cpu_reserved, memory_reserved, cpu_saved, memory_saved,
-       cpu_saved_with_autoscaler,
-       CASE WHEN is_confident THEN 0 ELSE cpu_saved END AS uncertain_cpu_saved,
-       CASE WHEN is_confident THEN 0 ELSE memory_saved END AS uncertain_memory_saved,
-       CASE WHEN is_in_use THEN last_cpu::float8 END AS cpu_used,
-       CASE WHEN is_in_use THEN last_memory::float8 END AS memory_used,
-       CASE WHEN is_in_use THEN last_sample + 3600 END AS expires_at
-FROM recommendations JOIN series ON series.id = series_id,
-     LATERAL (SELECT replicas > 0 AND last_sample + 3600 > date_part('epoch', now())::bigint AS is_in_use) AS usage;
+ALTER TABLE recommendations ADD namespace text COLLATE "C", ADD workload text COLLATE "C", ADD cluster_id integer;
+UPDATE recommendations SET (namespace, workload, cluster_id) = (s.namespace, s.workload, s.cluster_id)
+FROM series s WHERE s.id = series_id;
+ALTER TABLE recommendations ALTER namespace SET NOT NULL, ALTER workload SET NOT NULL, ALTER cluster_id SET NOT NULL;
+CREATE INDEX ON recommendations (cluster_id, namespace);
 
-CREATE TABLE advice_sums (
-    cluster_id                integer NOT NULL,
-    containers                integer NOT NULL,
-    cpu_reserved              float8 NOT NULL,
-    memory_reserved           float8 NOT NULL,
-    cpu_saved                 float8 NOT NULL,
-    memory_saved              float8 NOT NULL,
-    cpu_saved_with_autoscaler float8 NOT NULL,
-    uncertain_cpu_saved       float8 NOT NULL,
-    uncertain_memory_saved    float8 NOT NULL,
-    cpu_used                  float8 NOT NULL,
-    memory_used               float8 NOT NULL,
-    -- The Unix second at which one of the samples becomes too old to count.
-    expires_at                bigint,
-    namespace                 text COLLATE "C" NOT NULL,
-    labels                    jsonb,
-    -- A line for each container with the text that a search looks at, so that a search can skip this namespace.
-    names                     text COLLATE "C" NOT NULL
+CALL keep_sums(
+    'advice', 'recommendations',
+    $$SELECT series_id, cluster_id, namespace, workload, labels, (labels ->> 'team') COLLATE "C" AS team, 1::float8 AS containers,
+             summable(cpu_reserved) AS cpu_reserved, round(memory_reserved) AS memory_reserved,
+             summable(cpu_saved) AS cpu_saved, round(memory_saved) AS memory_saved,
+             summable(cpu_saved_with_autoscaler) AS cpu_saved_with_autoscaler,
+             CASE WHEN is_confident THEN 0 ELSE summable(cpu_saved) END AS uncertain_cpu_saved,
+             CASE WHEN is_confident THEN 0 ELSE round(memory_saved) END AS uncertain_memory_saved
+      FROM %I$$,
+    'cluster_id, namespace, team',
+    '{containers, cpu_reserved, memory_reserved, cpu_saved, memory_saved, cpu_saved_with_autoscaler, uncertain_cpu_saved,
+      uncertain_memory_saved}',
+    '{"by_namespace": "cluster_id, namespace, team", "by_cluster": "cluster_id"}'
 );
-CREATE INDEX ON advice_sums (cluster_id, namespace);
-CREATE INDEX ON advice_sums (expires_at);
 
-CREATE FUNCTION sum_advice(integer, text) RETURNS SETOF advice_sums LANGUAGE sql STABLE AS $$
-    SELECT $1, count(*)::integer, sum(cpu_reserved), sum(memory_reserved), sum(cpu_saved), sum(memory_saved),
-           sum(cpu_saved_with_autoscaler), sum(uncertain_cpu_saved), sum(uncertain_memory_saved),
-           coalesce(sum(cpu_used), 0), coalesce(sum(memory_used), 0), min(expires_at), $2, team_labels(labels ->> 'team'),
-           string_agg(lower(namespace || '/' || split_part(workload, '/', 2)), E'\n')
-    FROM advice_amounts WHERE cluster_id = $1 AND namespace = $2 GROUP BY labels ->> 'team'
-$$;
+-- What containers use now. A sum can follow only one table, so a series repeats what matters of its recommendation.
 
--- The number of marks swings too fast for statistics. The planner cannot look into PL/pgSQL, and so goes by ROWS.
-CREATE FUNCTION stale_namespaces(text) RETURNS TABLE (cluster_id integer, namespace text) LANGUAGE plpgsql STABLE ROWS 100 AS $$
+ALTER TABLE series
+    -- It has a recommendation, and that has replicas.
+    ADD is_running boolean NOT NULL DEFAULT false,
+    ADD team text COLLATE "C",
+    -- For retention. It changes only once a day, so the other updates leave its index alone.
+    ADD last_day bigint GENERATED ALWAYS AS (greatest(last_sample, last_kill) / 86400) STORED;
+UPDATE series SET is_running = true, team = labels ->> 'team' FROM recommendations WHERE series_id = id AND replicas > 0;
+
+-- The plan is kept, and may have been made while the table was small.
+CREATE FUNCTION note_running_series() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
-    RETURN QUERY
-    SELECT m.cluster_id, m.namespace FROM stale_sums m WHERE topic = $1
-    UNION
-    SELECT s.cluster_id, s.namespace FROM advice_sums s WHERE $1 = 'Advice' AND expires_at <= date_part('epoch', now())::bigint;
+    IF EXISTS (SELECT FROM changed) THEN
+        UPDATE series s SET is_running = r.is_running, team = r.team
+        FROM (SELECT series_id, TG_OP <> 'DELETE' AND replicas > 0 AS is_running, labels ->> 'team' AS team FROM changed) r
+        WHERE id = series_id AND (s.is_running, s.team) IS DISTINCT FROM (r.is_running, r.team);
+    END IF;
+    RETURN NULL;
 END $$;
 
-CREATE VIEW advice_totals AS
-SELECT * FROM advice_sums s
-WHERE NOT EXISTS (SELECT FROM stale_namespaces('Advice') m WHERE (m.cluster_id, m.namespace) = (s.cluster_id, s.namespace))
-UNION ALL
-SELECT s.* FROM stale_namespaces('Advice') m, sum_advice(m.cluster_id, m.namespace) s;
+CREATE TRIGGER series_inserted AFTER INSERT ON recommendations REFERENCING NEW TABLE AS changed EXECUTE FUNCTION note_running_series();
+CREATE TRIGGER series_updated AFTER UPDATE ON recommendations REFERENCING NEW TABLE AS changed EXECUTE FUNCTION note_running_series();
+CREATE TRIGGER series_deleted AFTER DELETE ON recommendations REFERENCING OLD TABLE AS changed EXECUTE FUNCTION note_running_series();
+
+-- `slot` numbers the five minutes that have the newest sample. A reader leaves out those that are too old.
+CALL keep_sums(
+    'use', 'series',
+    $$SELECT id AS series_id, cluster_id, namespace, team, last_sample / 300 AS slot, 1::float8 AS containers,
+             coalesce(last_cpu, 0)::float8 AS cpu_used, coalesce(last_memory, 0)::float8 AS memory_used
+      FROM %I WHERE is_running AND last_sample IS NOT NULL$$,
+    'cluster_id, namespace, team, slot',
+    '{containers, cpu_used, memory_used}',
+    '{"by_namespace": "cluster_id, namespace, team, slot", "by_cluster": "cluster_id, slot"}'
+);
 
 -- Findings.
 
--- Each finding, with the columns of its sums.
-CREATE VIEW finding_amounts AS
-SELECT cluster_id, namespace, kind, name, finding_type, check_name, labels, 1 AS findings, data_bytes, storage_bytes,
-       is_load_balancer::integer AS load_balancers,
-       greatest(cpu_cores, 0) AS cpu_cores, greatest(memory_gib, 0) AS memory_gib,
-       greatest(-cpu_cores, 0) AS lacking_cpu_cores, greatest(-memory_gib, 0) AS lacking_memory_gib
-FROM findings;
-
-CREATE TABLE finding_sums (
-    cluster_id         integer NOT NULL,
-    findings           integer NOT NULL,
-    data_bytes         bigint NOT NULL,
-    storage_bytes      bigint NOT NULL,
-    cpu_cores          float8 NOT NULL,
-    memory_gib         float8 NOT NULL,
-    lacking_cpu_cores  float8 NOT NULL,
-    lacking_memory_gib float8 NOT NULL,
-    load_balancers     integer NOT NULL,
-    namespace          text COLLATE "C" NOT NULL,
-    finding_type       text COLLATE "C" NOT NULL,
-    check_name         text COLLATE "C" NOT NULL,
-    labels             jsonb,
-    -- As in advice_sums.
-    names              text COLLATE "C" NOT NULL
+CALL keep_sums(
+    'finding', 'findings',
+    $$SELECT cluster_id, namespace, kind, name, series_id, finding_type, check_name, labels,
+             (labels ->> 'team') COLLATE "C" AS team,
+             1::float8 AS findings, data_bytes::float8, storage_bytes::float8, is_load_balancer::integer::float8 AS load_balancers,
+             summable(greatest(cpu_cores, 0) * 1000) AS millicores, round(greatest(memory_gib, 0) * 2 ^ 30) AS memory_bytes,
+             summable(greatest(-cpu_cores, 0) * 1000) AS lacking_millicores,
+             round(greatest(-memory_gib, 0) * 2 ^ 30) AS lacking_memory_bytes
+      FROM %I$$,
+    'cluster_id, namespace, team, finding_type, check_name',
+    '{findings, data_bytes, storage_bytes, load_balancers, millicores, memory_bytes, lacking_millicores, lacking_memory_bytes}',
+    '{"by_namespace": "cluster_id, namespace, team, finding_type, check_name", "by_cluster": "cluster_id, finding_type, check_name"}'
 );
-CREATE INDEX ON finding_sums (cluster_id, namespace);
 
--- A page token has a rank that comes from the cores and the GiB. As numerics, their sums do not depend on the rows' order.
-CREATE FUNCTION sum_findings(integer, text) RETURNS SETOF finding_sums LANGUAGE sql STABLE AS $$
-    SELECT $1, count(*)::integer, least(sum(data_bytes), 9e18)::bigint, least(sum(storage_bytes), 9e18)::bigint,
-           sum(cpu_cores::numeric)::float8, sum(memory_gib::numeric)::float8, sum(lacking_cpu_cores), sum(lacking_memory_gib),
-           sum(load_balancers)::integer, $2, finding_type, check_name, team_labels(labels ->> 'team'),
-           string_agg(lower(namespace || '/' || name), E'\n')
-    FROM finding_amounts WHERE cluster_id = $1 AND namespace = $2 GROUP BY finding_type, check_name, labels ->> 'team'
-$$;
+-- The present rates of savings. They are summed whether or not their cluster is in contact. An account never changes, and
+-- outlives its rate. LIMIT makes PostgreSQL look each one up.
 
-CREATE VIEW finding_totals AS
-SELECT * FROM finding_sums s
-WHERE NOT EXISTS (SELECT FROM stale_namespaces('Findings') m WHERE (m.cluster_id, m.namespace) = (s.cluster_id, s.namespace))
-UNION ALL
-SELECT s.* FROM stale_namespaces('Findings') m, sum_findings(m.cluster_id, m.namespace) s;
-
--- The present rates of savings. They are summed whether or not their cluster is in contact.
-
-CREATE TABLE saving_sums (
-    cluster_id integer NOT NULL,
-    cpu        float8 NOT NULL,
-    memory     float8 NOT NULL,
-    storage    float8 NOT NULL,
-    namespace  text COLLATE "C" NOT NULL,
-    line       text NOT NULL,
-    labels     jsonb
+CALL keep_sums(
+    'rate', 'saving_rates',
+    $$SELECT cluster_id, namespace COLLATE "C" AS namespace, (labels ->> 'team') COLLATE "C" AS team, line, 1::float8 AS rates,
+             summable(cpu) AS cpu, round(memory) AS memory, round(storage) AS storage
+      FROM %I, LATERAL (SELECT namespace, labels, line FROM saving_accounts WHERE id = account_id LIMIT 1) a$$,
+    'cluster_id, namespace, team, line',
+    '{rates, cpu, memory, storage}',
+    '{"by_namespace": "cluster_id, namespace, team, line", "by_cluster": "cluster_id, line"}'
 );
-CREATE INDEX ON saving_sums (cluster_id, namespace);
-
--- The index on accounts has the default collation.
-CREATE FUNCTION sum_savings(integer, text) RETURNS SETOF saving_sums LANGUAGE sql STABLE AS $$
-    SELECT $1, sum(cpu), sum(memory), sum(storage), $2, line, team_labels(labels ->> 'team')
-    FROM saving_accounts a JOIN saving_rates r ON r.account_id = a.id
-    WHERE cluster = (SELECT name FROM clusters WHERE id = $1) COLLATE "default" AND namespace = $2 COLLATE "default"
-    GROUP BY line, labels ->> 'team'
-$$;
-
-CREATE VIEW saving_totals AS
-SELECT * FROM saving_sums s
-WHERE NOT EXISTS (SELECT FROM stale_namespaces('Savings') m WHERE (m.cluster_id, m.namespace) = (s.cluster_id, s.namespace))
-UNION ALL
-SELECT s.* FROM stale_namespaces('Savings') m, sum_savings(m.cluster_id, m.namespace) s;
 
 -- How far each cluster's rates count. OFFSET makes PostgreSQL work that out once for a cluster, and not for each rate.
 CREATE VIEW saving_clusters AS
 SELECT id, name, least(present, saving_horizon(last_contact)) AS until,
        coalesce(saving_horizon(last_contact) > present, true) AS is_current
-FROM clusters, (SELECT micros(now())::float8 / 1000000 AS present OFFSET 0) AS clock OFFSET 0;
+FROM clusters, (SELECT extract(epoch FROM now())::float8 AS present OFFSET 0) AS clock OFFSET 0;
+ALTER FUNCTION saving_horizon PARALLEL SAFE;
 
 -- Every span has an account. The joins are outer ones so that a query that needs nothing from it can leave it out.
 CREATE OR REPLACE VIEW savings AS
@@ -162,70 +191,50 @@ SELECT a.cluster, a.namespace, a.workload, a.line, a.policy, a.labels, r.cpu, r.
        c.is_current
 FROM saving_rates r JOIN saving_clusters c ON c.id = r.cluster_id LEFT JOIN saving_accounts a ON a.id = r.account_id;
 
--- The marks. No statement moves a row to another cluster or namespace.
+-- The overview's chart.
 
-CREATE FUNCTION mark_namespaces() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO stale_sums SELECT DISTINCT TG_ARGV[0], cluster_id, namespace FROM changed;
-    RETURN NULL;
-END $$;
+CALL keep_sums('action', 'action_counts', 'SELECT hour, lane, count FROM %I', 'hour, lane', '{count}', '{"by_hour": "hour, lane"}');
 
--- If the series has gone too, its own trigger makes the mark.
-CREATE FUNCTION mark_recommendations() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO stale_sums
-    SELECT DISTINCT 'Advice', cluster_id, namespace FROM series WHERE id = ANY(ARRAY(SELECT series_id FROM changed));
-    RETURN NULL;
-END $$;
+-- Each day's confirmed deletions. Split by cluster and by namespace at once, they would have about a row for each record.
 
-CREATE FUNCTION mark_saving_rates() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO stale_sums
-    SELECT DISTINCT 'Savings', cluster_id, coalesce((SELECT namespace FROM saving_accounts WHERE id = account_id), '')
-    FROM changed;
-    RETURN NULL;
-END $$;
-
+-- Counting a long history would delay the hub, as indexing it would. Its earlier days are counted when they are read.
 DO $$
-DECLARE
-    statement text;
 BEGIN
-    FOR statement IN
-        SELECT format('CREATE TRIGGER %I AFTER %s ON %I REFERENCING %s TABLE AS changed FOR EACH STATEMENT EXECUTE FUNCTION %s',
-                      'mark_on_' || event, event, summed, version, marker)
-        FROM (VALUES ('series', $call$mark_namespaces('Advice')$call$), ('recommendations', 'mark_recommendations()'),
-                     ('findings', $call$mark_namespaces('Findings')$call$), ('saving_rates', 'mark_saving_rates()'))
-             AS tables (summed, marker),
-             (VALUES ('insert', 'NEW'), ('update', 'NEW'), ('delete', 'OLD')) AS events (event, version)
-        -- A new series has no recommendation yet.
-        WHERE (summed, event) <> ('series', 'insert')
-    LOOP
-        EXECUTE statement;
-    END LOOP;
+    EXECUTE format('CREATE FUNCTION first_counted_day() RETURNS timestamptz LANGUAGE sql IMMUTABLE RETURN %L::timestamptz',
+                   coalesce((SELECT date_trunc('day', now(), 'UTC') FROM actions OFFSET 50000 LIMIT 1), '-infinity'));
 END $$;
 
-INSERT INTO stale_sums SELECT DISTINCT 'Advice', cluster_id, namespace FROM series;
-INSERT INTO stale_sums SELECT DISTINCT 'Findings', cluster_id, namespace FROM findings;
-INSERT INTO stale_sums SELECT DISTINCT 'Savings', cluster_id, namespace FROM saving_rates JOIN saving_accounts ON id = account_id;
-
--- `action_counts` over all clusters. A change is appended, so that no cluster waits for another, and a loop merges the rows.
-CREATE TABLE fleet_action_counts (
-    hour  timestamptz NOT NULL,
-    lane  smallint NOT NULL,
-    count bigint NOT NULL
+CALL keep_sums(
+    'cluster_deletion', 'actions',
+    $$SELECT date_bin('1 day', at, 'epoch') AS day, cluster, 1 AS records, dry_run::integer AS dry_runs
+      FROM %I WHERE lane = 1 AND confirmed AND at >= first_counted_day()$$,
+    'day, cluster', '{records, dry_runs}', '{"by_day": "day, cluster"}'
 );
 
-CREATE FUNCTION count_fleet_actions() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO fleet_action_counts
-    VALUES (coalesce(NEW.hour, OLD.hour), coalesce(NEW.lane, OLD.lane), coalesce(NEW.count, 0) - coalesce(OLD.count, 0));
-    RETURN NULL;
-END $$;
+CALL keep_sums(
+    'namespace_deletion', 'actions',
+    $$SELECT date_bin('1 day', at, 'epoch') AS day, namespace, labels ->> 'team' AS team, 1 AS records, dry_run::integer AS dry_runs
+      FROM %I WHERE lane = 1 AND confirmed AND at >= first_counted_day()$$,
+    'day, namespace, team', '{records, dry_runs}', '{"by_day": "day, namespace, team"}'
+);
 
-CREATE TRIGGER count_fleet_actions AFTER INSERT OR UPDATE OF count OR DELETE ON action_counts
-FOR EACH ROW EXECUTE FUNCTION count_fleet_actions();
+SELECT index_actions('(at) WHERE NOT confirmed');
 
-INSERT INTO fleet_action_counts SELECT hour, lane, sum(count) FROM action_counts GROUP BY 1, 2;
+DROP PROCEDURE keep_sums;
+
+-- It has a row for each change that waits to be merged.
+CREATE VIEW unmerged_changes AS
+SELECT FROM advice_changes UNION ALL SELECT FROM use_changes UNION ALL SELECT FROM finding_changes
+UNION ALL SELECT FROM rate_changes UNION ALL SELECT FROM action_changes
+UNION ALL SELECT FROM cluster_deletion_changes UNION ALL SELECT FROM namespace_deletion_changes;
 
 -- The overview reads only these statuses.
 CREATE INDEX ON statuses (cluster_id) WHERE phase IN ('Error', 'Rejected', 'Conflict', 'Held');
+-- The list of policies reads only these.
+CREATE INDEX ON statuses (kind, namespace, name) WHERE local;
+
+-- With these, retention reads only what is old enough to go.
+CREATE INDEX ON series (last_day);
+CREATE INDEX ON usage_blocks (day);
+CREATE INDEX ON past_requests (at);
+CREATE INDEX ON workloads (gone_at) WHERE gone_at IS NOT NULL;

@@ -16,8 +16,9 @@ SELECT c.id, 'team-' || n, workload, container, last_sample, last_cpu, last_memo
 FROM series, clusters AS c, generate_series(1, 50) AS n WHERE c.name <> 'east' OR n > 1;
 
 INSERT INTO recommendations
-SELECT id, cpu_reserved, memory_reserved, cpu_saved * random(), memory_saved * random(), is_confident, body, replicas
-FROM recommendations, series WHERE id <> series_id;
+SELECT id, cpu_reserved, memory_reserved, cpu_saved * random(), memory_saved * random(), is_confident, body, replicas, NULL, 0,
+       s.namespace, s.workload, s.cluster_id
+FROM recommendations, series AS s WHERE id <> series_id;
 
 DELETE FROM findings;
 INSERT INTO findings

@@ -54,7 +54,7 @@ async fn left_out(hub: &mut Hub, query: &Query, advice: &[Recommendation]) -> Re
         return Ok(vec![]);
     }
     let fetch_page = async |query| {
-        let request = ListRecommendationsRequest { query: Some(query) };
+        let request = ListRecommendationsRequest { query: Some(query), skip_usage: false };
         let response = hub.list_recommendations(request).await?.into_inner();
         Ok(Page::new(response.items, response.next_page_token))
     };

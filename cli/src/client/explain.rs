@@ -60,7 +60,8 @@ impl Flags {
                 name: name.into(),
                 ..Query::default()
             };
-            let listed = hub.list_recommendations(ListRecommendationsRequest { query: Some(query) }).await?;
+            let request = ListRecommendationsRequest { query: Some(query), skip_usage: true };
+            let listed = hub.list_recommendations(request).await?;
             sections.extend(advice_section(advice, &listed.into_inner().items));
         }
         output::write(sections.join("\n"))

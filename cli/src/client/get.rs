@@ -219,7 +219,7 @@ impl Flags {
     async fn print_recommendations(&self, hub: &mut Hub) -> Result<()> {
         let mut totals = None;
         let fetch_page = async |query| {
-            let request = ListRecommendationsRequest { query: Some(query) };
+            let request = ListRecommendationsRequest { query: Some(query), skip_usage: false };
             let response = hub.list_recommendations(request).await?.into_inner();
             if totals.is_none() {
                 totals = response.totals;
@@ -305,7 +305,8 @@ impl Flags {
         let limit = self.limit.filter(|limit| (1..MAX_GROUPS).contains(limit)).unwrap_or(MAX_GROUPS);
         let query = Some(Query { page_size: limit as u32, ..self.filter.query() });
         if self.listing == Listing::Recommendations {
-            let response = hub.get_savings(GetSavingsRequest { query, group_by }).await?.into_inner();
+            let request = GetSavingsRequest { query, group_by, skip_usage: false };
+            let response = hub.get_savings(request).await?.into_inner();
             self.print_group_rows(&response.items)
         } else {
             let response = hub.count_deletions(CountDeletionsRequest { query, group_by }).await?.into_inner();

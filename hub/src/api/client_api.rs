@@ -73,9 +73,14 @@ impl ClientApi {
 
     /// Lists recommendations, with the savings achieved so far among the totals.
     pub(super) async fn priced_recommendations(&self, page: &Page) -> CallResult<ListRecommendationsResponse> {
-        let mut response = self.service.recommendations(page, self.prices.as_ref()).await?;
+        let prices = self.prices.as_ref();
+        let listing = self.service.recommendations(page, prices);
+        if !page.is_first() {
+            return listing.await;
+        }
+        let (mut response, achieved) = tokio::try_join!(listing, self.service.achieved(page, prices))?;
         if let Some(totals) = &mut response.totals {
-            totals.achieved = Some(self.service.achieved(page, self.prices.as_ref()).await?);
+            totals.achieved = Some(achieved);
         }
         Ok(response)
     }

@@ -82,8 +82,9 @@ impl ClientService for ClientApi {
     }
 
     async fn get_savings(&self, request: Request<GetSavingsRequest>) -> Reply<GetSavingsResponse> {
-        let (caller, GetSavingsRequest { query, group_by }) = decode(request)?;
-        let page = self.service.page(query, &caller).await?;
+        let (caller, GetSavingsRequest { query, group_by, skip_usage }) = decode(request)?;
+        let mut page = self.service.page(query, &caller).await?;
+        page.skips_usage = skip_usage;
         let items = self.service.savings(&page, &group_by, self.prices.as_ref()).await?;
         Ok(Response::new(GetSavingsResponse { items }))
     }
@@ -326,8 +327,9 @@ impl ClientService for ClientApi {
         &self,
         request: Request<ListRecommendationsRequest>,
     ) -> Reply<ListRecommendationsResponse> {
-        let (caller, ListRecommendationsRequest { query }) = decode(request)?;
-        let page = self.service.page(query, &caller).await?;
+        let (caller, ListRecommendationsRequest { query, skip_usage }) = decode(request)?;
+        let mut page = self.service.page(query, &caller).await?;
+        page.skips_usage = skip_usage;
         reply(self.priced_recommendations(&page).await)
     }
 

@@ -61,7 +61,7 @@ pub async fn fleet(executor: impl PgExecutor<'_>) -> sqlx::Result<Census> {
                 coalesce(sum(memory_reserved), 0) AS "reserved_bytes!",
                 coalesce(sum(cpu_saved), 0) AS "saved_millicores!",
                 coalesce(sum(memory_saved), 0) AS "saved_bytes!"
-         FROM advice_totals"#,
+         FROM advice_by_cluster"#,
         Kind::FleetBudget.as_str(),
     )
     .fetch_one(executor)

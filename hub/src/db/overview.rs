@@ -86,7 +86,7 @@ pub async fn activity(
         r#"SELECT micros(hour) AS "hour_micros!", coalesce(sum(count) FILTER (WHERE lane = 1), 0)::bigint AS "deletions!",
                   coalesce(sum(count) FILTER (WHERE lane = 2), 0)::bigint AS "pod_changes!"
            FROM (
-               SELECT hour, lane, count FROM fleet_action_counts WHERE $1::text[] IS NULL AND $3::text[] IS NULL
+               SELECT hour, lane, count FROM action_by_hour WHERE $1::text[] IS NULL AND $3::text[] IS NULL
                UNION ALL SELECT hour, lane, count FROM action_counts
                WHERE $1 IS NOT NULL AND $3 IS NULL AND cluster = ANY($1)
                UNION ALL SELECT date_trunc('hour', at, 'UTC'), lane, 1 FROM actions

@@ -10,6 +10,9 @@ use uuid::Uuid;
 /// A row is assumed to commit within this long of its `noted_at`.
 const LONGEST_TRANSACTION_SECONDS: f64 = 60.0;
 
+/// About how many rows [`Reach::Leaders`] reads.
+pub(super) const LEADERS: i64 = 5000;
+
 /// The state of the database at one time.
 #[derive(Clone)]
 pub struct Moment {
@@ -38,6 +41,15 @@ pub struct Window<Key> {
     /// It is `None` for the first page.
     pub after: Option<Key>,
     pub limit: i64,
+}
+
+/// Where a listing that is sorted by rank looks for the rows that pass its filter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// Among the next [`LEADERS`] by rank, which an index gives. The result is whole only if it fills the window.
+    Leaders,
+    /// Everywhere.
+    All,
 }
 
 /// The sort key of a table of history.
@@ -191,6 +203,22 @@ impl Filter<'_> {
     pub fn push_search(&self, query: &mut QueryBuilder<Postgres>, name_column: &str) {
         let Some(text) = self.search else { return };
         query.push(format!(" AND {} LIKE ", searched_text(name_column))).push_bind(contains_pattern(text));
+    }
+
+    /// Like [`Self::push_search`], for names that have no capitals. It is quicker, since it seldom has to build a text.
+    ///
+    /// The name is `name_expression`, which is a part of `column` or all of it.
+    pub fn push_lower_case_search(&self, query: &mut QueryBuilder<Postgres>, column: &str, name_expression: &str) {
+        let Some(text) = self.search.filter(|text| !text.contains('/')) else {
+            return self.push_search(query, name_expression);
+        };
+        let pattern = contains_pattern(text);
+        query.push(" AND (namespace LIKE ").push_bind(&pattern);
+        query.push(format!(" OR {column} LIKE ")).push_bind(&pattern);
+        if name_expression != column {
+            query.push(format!(" AND {name_expression} LIKE ")).push_bind(&pattern);
+        }
+        query.push(")");
     }
 
     /// A row is new if the later snapshot shows it and the earlier does not, in whatever order transactions committed.

@@ -4,27 +4,26 @@ use shipshape_crds::selector::Labels;
 use sqlx::{PgExecutor, Postgres, QueryBuilder, types::Json};
 
 use super::{
-    page::{Filter, GroupBy, Window, push_any_of, push_equals},
+    page::{Filter, GroupBy, LEADERS, Reach, Window, push_any_of, push_equals},
     rank_indexes::{RankIndex, float_literal},
-    sums::{self, Topic},
+    sums::{Tier, sum_each},
 };
 
 /// The `workload` column holds `Kind/name`.
 const WORKLOAD_KIND: &str = "split_part(workload, '/', 1)";
 const WORKLOAD_NAME: &str = "split_part(workload, '/', 2)";
 
-/// How many recommendations [`Reach::Leaders`] reads.
-const LEADERS: i64 = 5000;
-
-/// The columns of [`Totals`], from `advice_totals` or `advice_amounts`.
-const TOTALS: &str = "
-    coalesce(sum(containers), 0) AS containers, count(DISTINCT cluster_id) AS clusters,
-    coalesce(sum(cpu_reserved), 0) AS cpu_reserved, coalesce(sum(memory_reserved), 0) AS memory_reserved,
-    coalesce(sum(cpu_saved), 0) AS cpu_saved, coalesce(sum(memory_saved), 0) AS memory_saved,
-    coalesce(sum(cpu_saved_with_autoscaler), 0) AS cpu_saved_with_autoscaler,
-    coalesce(sum(uncertain_cpu_saved), 0) AS uncertain_cpu_saved,
-    coalesce(sum(uncertain_memory_saved), 0) AS uncertain_memory_saved,
-    coalesce(sum(cpu_used), 0) AS cpu_used, coalesce(sum(memory_used), 0) AS memory_used";
+/// The columns that the views of advice sum.
+const AMOUNTS: &[&str] = &[
+    "containers",
+    "cpu_reserved",
+    "memory_reserved",
+    "cpu_saved",
+    "memory_saved",
+    "cpu_saved_with_autoscaler",
+    "uncertain_cpu_saved",
+    "uncertain_memory_saved",
+];
 
 /// What a saving is worth, for sorting.
 #[derive(Clone, Copy)]
@@ -44,15 +43,6 @@ impl Weights {
     pub fn rank_index(self) -> RankIndex {
         RankIndex { table: "recommendations", columns: format!("{}, series_id", self.rank()) }
     }
-}
-
-/// Where a listing looks for the rows that pass its filter.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reach {
-    /// Among the next few thousand by rank, which an index gives. The result is whole only if it fills the window.
-    Leaders,
-    /// Everywhere. It never goes by rank, since all that pass the filter may come last.
-    All,
 }
 
 /// The listing's sort key.
@@ -82,7 +72,7 @@ pub struct RecommendationRow {
 
 #[derive(sqlx::FromRow)]
 pub struct Totals {
-    pub containers: i64,
+    pub containers: f64,
     pub clusters: i64,
     pub cpu_reserved: f64,
     pub memory_reserved: f64,
@@ -93,6 +83,11 @@ pub struct Totals {
     /// The part of the saving that comes from advice with low confidence.
     pub uncertain_cpu_saved: f64,
     pub uncertain_memory_saved: f64,
+}
+
+/// What the containers that have a recommendation use, by their newest samples of the last hour.
+#[derive(Clone, Copy, Default, sqlx::FromRow)]
+pub struct Usage {
     pub cpu_used: f64,
     pub memory_used: f64,
 }
@@ -104,23 +99,51 @@ pub struct Group {
     pub totals: Totals,
 }
 
+#[derive(sqlx::FromRow)]
+pub struct GroupUsage {
+    pub name: String,
+    #[sqlx(flatten)]
+    pub usage: Usage,
+}
+
 /// Appends the join with `clusters`, and the `WHERE` clause. The join is an outer one so that PostgreSQL can leave it out.
-fn push_filter(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>) {
+fn push_filter(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>, tier: Tier) {
     query.push(" LEFT JOIN clusters c ON c.id = cluster_id WHERE true");
     push_any_of(query, "c.name", filter.clusters);
     filter.push_kind(query, WORKLOAD_KIND);
     filter.push_visible_objects(query);
-    filter.push_label(query);
-    filter.push_search(query, WORKLOAD_NAME);
+    tier.push_label(query, filter);
+    filter.push_lower_case_search(query, "workload", WORKLOAD_NAME);
     push_equals(query, "namespace", filter.namespace);
     push_equals(query, WORKLOAD_NAME, filter.name);
 }
 
-/// Appends the `FROM` and `WHERE` clauses for [`TOTALS`].
-fn push_amounts(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>, group_by: Option<&GroupBy>) {
-    query.push(if sums::can_answer(filter, group_by) { " FROM advice_totals t" } else { " FROM advice_amounts t" });
-    push_filter(query, filter);
-    sums::push_searched_namespaces(query, filter, Topic::Advice);
+/// Appends a `FROM` clause with a row for each cluster that has advice, in each group if there is a grouping.
+fn push_clusters(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>, group_by: Option<&GroupBy>) {
+    let tier = Tier::of(filter, group_by);
+    query.push(" FROM (SELECT ");
+    if let Some(group_by) = group_by {
+        tier.push_group_name(query, group_by, "c.name");
+        query.push(" AS name, ");
+    }
+    query.push(format!("cluster_id, {} FROM {} t", sum_each(AMOUNTS), tier.view("advice")));
+    push_filter(query, filter, tier);
+    query.push(if group_by.is_some() { " GROUP BY 1, 2" } else { " GROUP BY 1" });
+    query.push(" HAVING sum(containers) > 0) AS clusters");
+}
+
+/// Appends the columns of [`Usage`], and the `FROM` and `WHERE` clauses.
+fn push_usage(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>, tier: Tier) {
+    query.push(sum_each(&["cpu_used", "memory_used"]));
+    if tier == Tier::Objects {
+        query.push(
+            " FROM recommendations t JOIN (SELECT series_id, slot, cpu_used, memory_used FROM use_amounts) u USING (series_id)",
+        );
+    } else {
+        query.push(format!(" FROM {} t", tier.view("use")));
+    }
+    push_filter(query, filter, tier);
+    query.push(" AND slot > (SELECT micros(now() - interval '1 hour') / 300000000)");
 }
 
 /// Lists the largest saving first, counting what needs a change to an HPA.
@@ -133,9 +156,10 @@ pub async fn list(
 ) -> sqlx::Result<Vec<RecommendationRow>> {
     let rank = weights.rank();
     let mut query = QueryBuilder::new(format!(
-        "SELECT *, (SELECT count(*) FROM oom_kills WHERE series_id = page.id) AS kills FROM (SELECT * FROM (
-         SELECT series_id AS id, c.name AS cluster, cpu_saved, memory_saved, cpu_saved_with_autoscaler,
-                last_sample, body, t.labels, rank
+        "SELECT id, (SELECT name FROM clusters WHERE id = cluster_id) AS cluster, rank, cpu_saved, memory_saved,
+                cpu_saved_with_autoscaler, body, labels, (SELECT last_sample FROM series WHERE id = page.id),
+                (SELECT count(*) FROM oom_kills WHERE series_id = page.id) AS kills
+         FROM (SELECT * FROM (SELECT series_id AS id, rank
          FROM (SELECT *, {rank} AS rank FROM recommendations"
     ));
     if let Some(after) = window.after {
@@ -145,23 +169,21 @@ pub async fn list(
     if reach == Reach::Leaders {
         query.push(format!(" ORDER BY rank, series_id LIMIT {LEADERS}"));
     }
-    query.push(") t JOIN series s ON s.id = series_id");
-    push_filter(&mut query, filter);
+    query.push(") t");
+    push_filter(&mut query, filter, Tier::Objects);
     if reach == Reach::All {
-        sums::push_searched_namespaces(&mut query, filter, Topic::Advice);
-        // This hides the order from the planner.
+        // This keeps the planner from going by rank, in which order all that pass the filter may come last.
         query.push(" OFFSET 0");
     }
     query.push(") AS ranked ORDER BY rank, id LIMIT ").push_bind(window.limit);
-    query.push(") AS page ORDER BY rank, id");
+    query.push(") AS page JOIN recommendations ON series_id = page.id ORDER BY rank, id");
     // The best plan depends on the filter's values, so these statements are planned afresh each time.
     query.build_query_as().persistent(false).fetch_all(executor).await
 }
 
 pub async fn totals(executor: impl PgExecutor<'_>, filter: Filter<'_>) -> sqlx::Result<Totals> {
-    let mut query = QueryBuilder::new("SELECT ");
-    query.push(TOTALS);
-    push_amounts(&mut query, filter, None);
+    let mut query = QueryBuilder::new(format!("SELECT count(*) AS clusters, {}", sum_each(AMOUNTS)));
+    push_clusters(&mut query, filter, None);
     query.build_query_as().persistent(false).fetch_one(executor).await
 }
 
@@ -173,12 +195,32 @@ pub async fn totals_by_group(
     weights: Weights,
     limit: i64,
 ) -> sqlx::Result<Vec<Group>> {
-    let mut query = QueryBuilder::new("SELECT ");
-    group_by.push_name(&mut query, "c.name");
-    query.push(" AS name, ").push(TOTALS);
-    push_amounts(&mut query, filter, Some(group_by));
+    let mut query = QueryBuilder::new(format!("SELECT name, count(*) AS clusters, {}", sum_each(AMOUNTS)));
+    push_clusters(&mut query, filter, Some(group_by));
     query.push(" GROUP BY 1 ORDER BY sum(cpu_saved + cpu_saved_with_autoscaler) * ").push_bind(weights.millicore);
     query.push(" + sum(memory_saved) * ").push_bind(weights.byte);
     query.push(" DESC, 1 LIMIT ").push_bind(limit);
+    query.build_query_as().persistent(false).fetch_all(executor).await
+}
+
+pub async fn usage(executor: impl PgExecutor<'_>, filter: Filter<'_>) -> sqlx::Result<Usage> {
+    let mut query = QueryBuilder::new("SELECT ");
+    push_usage(&mut query, filter, Tier::of(filter, None));
+    query.build_query_as().persistent(false).fetch_one(executor).await
+}
+
+/// Has a row for each of the named groups that uses something, and perhaps for some that use nothing.
+pub async fn usage_by_group(
+    executor: impl PgExecutor<'_>,
+    filter: Filter<'_>,
+    group_by: &GroupBy,
+    names: &[String],
+) -> sqlx::Result<Vec<GroupUsage>> {
+    let tier = Tier::of(filter, Some(group_by));
+    let mut query = QueryBuilder::new("SELECT * FROM (SELECT ");
+    tier.push_group_name(&mut query, group_by, "c.name");
+    query.push(" AS name, ");
+    push_usage(&mut query, filter, tier);
+    query.push(" GROUP BY 1) AS groups WHERE name = ANY(").push_bind(names).push(")");
     query.build_query_as().persistent(false).fetch_all(executor).await
 }

@@ -6,9 +6,15 @@ use shipshape_crds::selector::Labels;
 use sqlx::{PgExecutor, Postgres, QueryBuilder, types::Json};
 use uuid::Uuid;
 
-use super::page::{
-    Filter, GroupBy, HistoryKey, Window, contains_pattern, finish_history, push_any_of_in_order, searched_text,
+use super::{
+    page::{
+        Filter, GroupBy, HistoryKey, Window, contains_pattern, finish_history, push_any_of, push_any_of_in_order,
+        push_equals, searched_text,
+    },
+    sums::Tier,
 };
+
+const SECONDS_IN_A_DAY: f64 = 86_400.0;
 
 /// An element of `actions.changes`. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
@@ -76,6 +82,7 @@ pub struct DeletionCount {
 }
 
 /// The records that a query is to read.
+#[derive(Clone)]
 pub struct Selection<'a> {
     pub lane: Lane,
     pub filter: Filter<'a>,
@@ -162,6 +169,58 @@ pub async fn contents(executor: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<V
     Ok(found.unwrap_or_default().0)
 }
 
+/// The view of daily counts that tells apart all that the filter and the grouping do, if there is one.
+fn daily_counts(filter: Filter<'_>, group_by: &GroupBy) -> Option<&'static str> {
+    if filter.id.is_some() || filter.between.is_some() {
+        return None;
+    }
+    let needs_clusters = filter.clusters.is_some() || matches!(group_by, GroupBy::Cluster);
+    match Tier::of(filter, Some(group_by)) {
+        Tier::Clusters => Some("cluster_deletion_by_day"),
+        Tier::Namespaces if !needs_clusters => Some("namespace_deletion_by_day"),
+        Tier::Namespaces | Tier::Objects => None,
+    }
+}
+
+/// Appends a `SELECT` with a row for each record, in the columns of the daily counts.
+fn push_records(query: &mut QueryBuilder<Postgres>, selection: &Selection<'_>, group_by: &GroupBy) {
+    query.push("SELECT ");
+    group_by.push_name(query, "cluster");
+    query.push(" AS name, 1::float8 AS records, dry_run::integer::float8 AS dry_runs");
+    push_source(query, selection.clone());
+}
+
+/// Appends the counts of the period's whole days from `view`, and the records that those leave out.
+fn push_days(query: &mut QueryBuilder<Postgres>, view: &str, selection: &Selection<'_>, group_by: &GroupBy) {
+    let filter = selection.filter;
+    let start = filter.since.map_or(f64::NEG_INFINITY, |since| (since / SECONDS_IN_A_DAY).ceil() * SECONDS_IN_A_DAY);
+    let end = filter.until.map_or(f64::INFINITY, |until| (until / SECONDS_IN_A_DAY).floor() * SECONDS_IN_A_DAY);
+    let end = end.max(start);
+    let push_border = |query: &mut QueryBuilder<Postgres>, condition: &str, seconds: f64| {
+        query.push(condition).push(" greatest(first_counted_day(), to_timestamp(").push_bind(seconds).push("))");
+    };
+
+    let tier = Tier::of(filter, Some(group_by));
+    query.push("SELECT ");
+    tier.push_group_name(query, group_by, "cluster");
+    query.push(format!(" AS name, records, dry_runs FROM {view}"));
+    push_border(query, " WHERE day >=", start);
+    push_border(query, " AND day <", end);
+    push_any_of(query, "cluster", filter.clusters);
+    filter.push_visible_objects(query);
+    push_equals(query, "namespace", filter.namespace);
+    tier.push_label(query, filter);
+
+    for (condition, seconds) in [(" AND confirmed AND at <", start), (" AND confirmed AND at >=", end)] {
+        query.push(" UNION ALL ");
+        push_records(query, selection, group_by);
+        push_border(query, condition, seconds);
+    }
+    query.push(" UNION ALL ");
+    push_records(query, selection, group_by);
+    query.push(" AND NOT confirmed");
+}
+
 /// Lists the group with the most deletions first.
 pub async fn count_deletions(
     executor: impl PgExecutor<'_>,
@@ -169,11 +228,13 @@ pub async fn count_deletions(
     group_by: &GroupBy,
     limit: i64,
 ) -> sqlx::Result<Vec<DeletionCount>> {
-    let mut query = QueryBuilder::new("SELECT ");
-    group_by.push_name(&mut query, "cluster");
-    query.push(" AS name, count(*) FILTER (WHERE NOT dry_run) AS deletions");
-    query.push(", count(*) FILTER (WHERE dry_run) AS dry_runs");
-    push_source(&mut query, selection);
-    query.push(" GROUP BY 1 ORDER BY 2 DESC, 3 DESC, 1 LIMIT ").push_bind(limit);
+    let mut query = QueryBuilder::new(
+        "SELECT name, sum(records - dry_runs)::bigint AS deletions, sum(dry_runs)::bigint AS dry_runs FROM (",
+    );
+    match daily_counts(selection.filter, group_by) {
+        Some(view) => push_days(&mut query, view, &selection, group_by),
+        None => push_records(&mut query, &selection, group_by),
+    }
+    query.push(") AS counts GROUP BY 1 HAVING sum(records) > 0 ORDER BY 2 DESC, 3 DESC, 1 LIMIT ").push_bind(limit);
     query.build_query_as().persistent(false).fetch_all(executor).await
 }

@@ -14,6 +14,8 @@ const RETENTION_LOCK: i32 = 21_333;
 pub enum Expiring {
     /// Whole days of deletions and pod changes. This also creates the partitions for the coming days.
     Actions,
+    /// The daily counts of those deletions. Dropping a partition fires no trigger.
+    DeletionCounts,
     /// Whole days of the audit log. This also creates the partitions for the coming days.
     Audit,
     /// The audit's refused calls, sign-ins and reads of manifests.
@@ -68,6 +70,19 @@ pub async fn expire(executor: impl PgExecutor<'_>, expiring: Expiring, age: Dura
     let age = Duration::from_secs(age.as_secs());
     let statement = match expiring {
         Expiring::Actions => sqlx::query!("SELECT keep_days('actions', $1)", age as _),
+        Expiring::DeletionCounts => sqlx::query!(
+            "WITH cutoff AS (
+                 SELECT date_trunc('day', now() - $1::interval, 'UTC')
+             ), cluster_changes AS (
+                 DELETE FROM cluster_deletion_changes WHERE day < (TABLE cutoff)
+             ), namespace_changes AS (
+                 DELETE FROM namespace_deletion_changes WHERE day < (TABLE cutoff)
+             ), cluster_sums AS (
+                 DELETE FROM cluster_deletion_sums_by_day WHERE day < (TABLE cutoff)
+             )
+             DELETE FROM namespace_deletion_sums_by_day WHERE day < (TABLE cutoff)",
+            age as _
+        ),
         Expiring::Audit => sqlx::query!("SELECT keep_days('audit', $1)", age as _),
         Expiring::AuditCounts => {
             sqlx::query!("DELETE FROM audit_counts WHERE last_at < now() - $1::interval", age as _)
@@ -88,7 +103,8 @@ pub async fn expire(executor: impl PgExecutor<'_>, expiring: Expiring, age: Dura
             sqlx::query!("UPDATE journals SET left_at = NULL WHERE left_at < now() - $1::interval", age as _)
         }
         Expiring::Series => sqlx::query!(
-            "DELETE FROM series WHERE greatest(last_sample, last_kill) < micros(now() - $1::interval) / 1000000",
+            "DELETE FROM series WHERE last_day <= micros(now() - $1::interval) / 86400000000
+             AND greatest(last_sample, last_kill) < micros(now() - $1::interval) / 1000000",
             age as _
         ),
         Expiring::OomKills => {

@@ -1,133 +1,97 @@
-//! Keeps the sums of each namespace up to date. `migrations/0029_sums.sql` says how they stay exact meanwhile.
+//! Chooses the sums that can answer a query, and merges changes into them. `migrations/0029_sums.sql` makes them, and says
+//! how they stay exact.
 
-use sqlx::{AssertSqlSafe, PgExecutor, Postgres, QueryBuilder};
+use shipshape_crds::selector::{Requirement, SetOperator};
+use sqlx::{PgExecutor, Postgres, QueryBuilder};
 
-use super::page::{Filter, GroupBy, contains_pattern};
+use super::page::{Filter, GroupBy};
 
-/// The key of the advisory lock that lets only one replica write sums at a time.
-const SUMS_LOCK: i32 = 21_350;
+/// The key of the advisory lock that lets only one replica merge changes at a time.
+const MERGE_LOCK: i32 = 21_350;
 /// The only label that the sums keep.
 const SUMMED_LABEL: &str = "team";
 
-/// What is summed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type)]
-#[sqlx(type_name = "text")]
-pub enum Topic {
-    Advice,
-    Findings,
-    Savings,
+/// How finely a view tells its rows apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Clusters,
+    /// Each namespace of each cluster, split by the label `team`.
+    Namespaces,
+    /// Nothing is summed.
+    Objects,
 }
 
-impl Topic {
-    fn table(self) -> &'static str {
+impl Tier {
+    /// The coarsest tier that tells apart all that the filter and the grouping do.
+    pub fn of(filter: Filter<'_>, group_by: Option<&GroupBy>) -> Self {
+        let names_objects = [filter.name, filter.kind, filter.search, filter.policy].iter().any(Option::is_some);
+        let selects_other_label = filter.label.unwrap_or_default().iter().any(|term| term.key != SUMMED_LABEL);
+        let groups_by_other_label = matches!(group_by, Some(GroupBy::Label { key }) if key != SUMMED_LABEL);
+        if names_objects || selects_other_label || groups_by_other_label {
+            return Self::Objects;
+        }
+        let selects_within_clusters =
+            filter.namespace.is_some() || filter.visible_namespaces.is_some() || filter.label.is_some();
+        let groups_within_clusters = matches!(group_by, Some(GroupBy::Namespace | GroupBy::Label { .. }));
+        if selects_within_clusters || groups_within_clusters { Self::Namespaces } else { Self::Clusters }
+    }
+
+    /// This tier's view of a topic, such as `advice`.
+    pub fn view(self, topic: &str) -> String {
         match self {
-            Self::Advice => "advice_sums",
-            Self::Findings => "finding_sums",
-            Self::Savings => "saving_sums",
+            Self::Clusters => format!("{topic}_by_cluster"),
+            Self::Namespaces => format!("{topic}_by_namespace"),
+            Self::Objects => format!("{topic}_amounts"),
         }
     }
 
-    /// The function that sums one namespace.
-    fn function(self) -> &'static str {
-        match self {
-            Self::Advice => "sum_advice",
-            Self::Findings => "sum_findings",
-            Self::Savings => "sum_savings",
+    /// Does for this tier's view what [`Filter::push_label`] does for a table.
+    pub fn push_label(self, query: &mut QueryBuilder<Postgres>, filter: Filter<'_>) {
+        if self == Self::Objects {
+            return filter.push_label(query);
+        }
+        for Requirement { operator, values, .. } in filter.label.unwrap_or_default() {
+            match operator {
+                SetOperator::In => query.push(" AND coalesce(team, '') = ANY(").push_bind(values).push(")"),
+                SetOperator::NotIn => query.push(" AND coalesce(team, '') <> ALL(").push_bind(values).push(")"),
+                SetOperator::Exists => query.push(" AND team IS NOT NULL"),
+                SetOperator::DoesNotExist => query.push(" AND team IS NULL"),
+            };
+        }
+    }
+
+    /// Does for this tier's view what [`GroupBy::push_name`] does for a table.
+    pub fn push_group_name(self, query: &mut QueryBuilder<Postgres>, group_by: &GroupBy, cluster_column: &str) {
+        if self == Self::Namespaces && matches!(group_by, GroupBy::Label { .. }) {
+            query.push("coalesce(team, '')");
+        } else {
+            group_by.push_name(query, cluster_column);
         }
     }
 }
 
-/// What there is to bring up to date.
-pub struct Arrears {
-    pub marked_topics: Vec<Topic>,
-    pub has_expired_advice: bool,
-    pub has_unmerged_counts: bool,
+/// The list of a `SELECT` that sums each of these columns under its own name. The sum of no rows is zero.
+pub fn sum_each(columns: &[&str]) -> String {
+    let sums = columns.iter().map(|column| format!("coalesce(sum({column}), 0) AS {column}"));
+    Vec::from_iter(sums).join(", ")
 }
 
-/// Whether the sums tell apart all that the filter and the grouping do.
-pub fn can_answer(filter: Filter<'_>, group_by: Option<&GroupBy>) -> bool {
-    let names_objects = [filter.name, filter.kind, filter.search, filter.policy].iter().any(Option::is_some);
-    let selects_other_label = filter.label.unwrap_or_default().iter().any(|term| term.key != SUMMED_LABEL);
-    let groups_by_other_label = matches!(group_by, Some(GroupBy::Label { key }) if key != SUMMED_LABEL);
-    !(names_objects || selects_other_label || groups_by_other_label)
+pub async fn has_changes(executor: impl PgExecutor<'_>) -> sqlx::Result<bool> {
+    sqlx::query_scalar!(r#"SELECT EXISTS (TABLE unmerged_changes) AS "has_changes!""#).fetch_one(executor).await
 }
 
-/// Leaves out the namespaces in which a search can find nothing. The sums of advice and of findings have names for that.
-pub fn push_searched_namespaces(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>, topic: Topic) {
-    let Some(text) = filter.search else { return };
-    // One cluster's rows are fewer than the fleet's sums.
-    if matches!(filter.clusters, Some([_])) {
-        return;
-    }
-    query.push(format!(" AND (cluster_id, namespace) IN (SELECT cluster_id, namespace FROM {}", topic.table()));
-    query.push(" WHERE names LIKE ").push_bind(contains_pattern(text));
-    query.push(" UNION SELECT * FROM stale_namespaces(").push_bind(topic).push("))");
-}
-
-pub async fn arrears(executor: impl PgExecutor<'_>) -> sqlx::Result<Arrears> {
-    sqlx::query_as!(
-        Arrears,
-        r#"SELECT ARRAY(SELECT DISTINCT topic FROM stale_sums) AS "marked_topics!: Vec<Topic>",
-                  coalesce((SELECT min(expires_at) FROM advice_sums) <= date_part('epoch', now())::bigint, false)
-                      AS "has_expired_advice!",
-                  EXISTS (SELECT FROM fleet_action_counts GROUP BY hour, lane HAVING count(*) > 1)
-                      AS "has_unmerged_counts!""#
-    )
-    .fetch_one(executor)
-    .await
-}
-
-/// Takes the lock until the transaction ends, and returns whether it was free. Every write below needs it.
+/// Takes the lock until the transaction ends, and returns whether it was free.
 pub async fn try_lock(executor: impl PgExecutor<'_>) -> sqlx::Result<bool> {
-    sqlx::query_scalar!(r#"SELECT pg_try_advisory_xact_lock($1, 0) AS "is_locked!""#, SUMS_LOCK)
+    sqlx::query_scalar!(r#"SELECT pg_try_advisory_xact_lock($1, 0) AS "is_locked!""#, MERGE_LOCK)
         .fetch_one(executor)
         .await
 }
 
-/// Marks the namespaces whose sums count a sample that has become too old.
-pub async fn mark_expired_advice(executor: impl PgExecutor<'_>) -> sqlx::Result<()> {
+/// The caller must hold the lock.
+pub async fn merge_changes(executor: impl PgExecutor<'_>) -> sqlx::Result<()> {
     sqlx::query!(
-        "INSERT INTO stale_sums SELECT 'Advice', cluster_id, namespace FROM advice_sums
-         WHERE expires_at <= date_part('epoch', now())::bigint"
-    )
-    .execute(executor)
-    .await?;
-    Ok(())
-}
-
-/// Takes up to `limit` marks away, and sums their namespaces again. Returns how many marks it took.
-///
-/// It is one statement, so the new sums include every change whose mark it takes.
-pub async fn renew(executor: impl PgExecutor<'_>, topic: Topic, limit: i64) -> sqlx::Result<i64> {
-    let table = topic.table();
-    let function = topic.function();
-    let statement = format!(
-        "WITH taken AS (
-             DELETE FROM stale_sums WHERE ctid = ANY(ARRAY(
-                 SELECT ctid FROM stale_sums WHERE topic = $1 ORDER BY cluster_id, namespace LIMIT $2
-             )) RETURNING cluster_id, namespace
-         ), stale AS (
-             SELECT DISTINCT * FROM taken
-         ), removed AS (
-             DELETE FROM {table} s USING stale m WHERE (s.cluster_id, s.namespace) = (m.cluster_id, m.namespace)
-         ), added AS (
-             INSERT INTO {table} SELECT s.* FROM stale m, {function}(m.cluster_id, m.namespace) s
-         )
-         SELECT count(*) FROM taken"
-    );
-    // A plan that was made while the tables were small would read all of them for each namespace.
-    sqlx::query_scalar(AssertSqlSafe(statement)).bind(topic).bind(limit).persistent(false).fetch_one(executor).await
-}
-
-/// Leaves one row for each hour and lane that has any actions.
-pub async fn merge_action_counts(executor: impl PgExecutor<'_>) -> sqlx::Result<()> {
-    sqlx::query!(
-        "WITH taken AS (
-             DELETE FROM fleet_action_counts
-             WHERE hour = ANY(ARRAY(SELECT hour FROM fleet_action_counts GROUP BY hour, lane HAVING count(*) > 1))
-             RETURNING *
-         )
-         INSERT INTO fleet_action_counts SELECT hour, lane, sum(count) FROM taken GROUP BY 1, 2 HAVING sum(count) <> 0"
+        "SELECT merge_advice_changes(), merge_use_changes(), merge_finding_changes(), merge_rate_changes(),
+                merge_action_changes(), merge_cluster_deletion_changes(), merge_namespace_deletion_changes()"
     )
     .execute(executor)
     .await?;

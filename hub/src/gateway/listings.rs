@@ -78,7 +78,10 @@ impl Pages {
             "budgets" => json!(api.list_budgets(ListBudgetsRequest { query }).await?.get_ref()),
             "deletions" => json!(api.list_deletions(ListDeletionsRequest { query }).await?.get_ref()),
             "changes" => json!(api.list_changes(ListChangesRequest { query }).await?.get_ref()),
-            "recommendations" => json!(api.list_recommendations(ListRecommendationsRequest { query }).await?.get_ref()),
+            "recommendations" => {
+                let request = ListRecommendationsRequest { query, skip_usage: false };
+                json!(api.list_recommendations(request).await?.get_ref())
+            }
             "savings" => {
                 let request = ListSavingsRequest { query, group_by: text("groupBy"), steps: 0 };
                 json!(api.list_savings(request).await?.get_ref())

@@ -58,6 +58,8 @@ pub struct Page {
     /// Selects one record of a history.
     pub id: Option<Uuid>,
     pub between: Option<Between>,
+    /// The totals of recommendations are to leave out what is used.
+    pub skips_usage: bool,
     /// Unix seconds.
     since: Option<f64>,
     until: Option<f64>,
@@ -113,6 +115,7 @@ impl Service {
             action: text_filter(query.action.trim()),
             id: None,
             between: None,
+            skips_usage: false,
             since: query.since.map(unix_seconds),
             until,
             size: size as usize,
@@ -222,7 +225,7 @@ impl Page {
         kind.map_err(|error| Refusal::invalid_argument(error.to_string()))
     }
 
-    pub(super) fn is_first(&self) -> bool {
+    pub fn is_first(&self) -> bool {
         self.token.is_empty()
     }
 

@@ -3,6 +3,8 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
+
 use prost::Message;
 use shipshape_proto::{
     Timestamp,
@@ -13,9 +15,9 @@ use super::{Page, Service, page::parse_group_by};
 use crate::{
     db::{
         self,
-        page::Window,
+        page::{GroupBy, Reach, Window},
         rank_indexes::RankIndex,
-        recommendations::{RankKey, Reach, RecommendationRow, Totals, Weights},
+        recommendations::{Group, RankKey, RecommendationRow, Totals, Usage, Weights},
     },
     error::CallResult,
 };
@@ -83,16 +85,28 @@ impl Service {
     ) -> CallResult<ListRecommendationsResponse> {
         page.only_by(FILTERS)?;
         let after = page.after()?.map(|(rank, series_id)| RankKey { rank, series_id });
-        let rows = self.ranked_rows(page, rank_weights(prices), after).await?;
+        let rows = self.ranked_rows(page, rank_weights(prices), after);
+        let (rows, totals) = tokio::try_join!(rows, self.recommendation_totals(page, prices))?;
         let (rows, next_page_token) = page.cut(rows, |row| (row.rank, row.id));
         let items = rows.into_iter().map(|row| recommendation_message(row, prices)).collect::<sqlx::Result<_>>()?;
-        let totals = if page.is_first() {
-            let totals = db::recommendations::totals(&self.pool, page.filter()).await?;
-            Some(totals_message(&totals, prices))
-        } else {
-            None
-        };
         Ok(ListRecommendationsResponse { items, next_page_token, totals })
+    }
+
+    async fn recommendation_totals(
+        &self,
+        page: &Page,
+        prices: Option<&Prices>,
+    ) -> sqlx::Result<Option<RecommendationTotals>> {
+        if !page.is_first() {
+            return Ok(None);
+        }
+        let totals = db::recommendations::totals(&self.pool, page.filter()).await?;
+        let usage = if page.skips_usage {
+            Usage::default()
+        } else {
+            db::recommendations::usage(&self.pool, page.filter()).await?
+        };
+        Ok(Some(totals_message(&totals, usage, prices)))
     }
 
     async fn ranked_rows(
@@ -120,10 +134,27 @@ impl Service {
         let weights = Worth::of(prices).weights();
         let groups =
             db::recommendations::totals_by_group(&self.pool, page.filter(), &group_by, weights, page.size()).await?;
-        let messages = groups
-            .into_iter()
-            .map(|group| SavingsGroup { name: group.name, totals: Some(totals_message(&group.totals, prices)) });
+        let usages = self.usage_of_groups(page, &group_by, &groups).await?;
+        let messages = groups.into_iter().map(|Group { name, totals }| {
+            let usage = usages.get(&name).copied().unwrap_or_default();
+            SavingsGroup { name, totals: Some(totals_message(&totals, usage, prices)) }
+        });
         Ok(messages.collect())
+    }
+
+    /// By the group's name.
+    async fn usage_of_groups(
+        &self,
+        page: &Page,
+        group_by: &GroupBy,
+        groups: &[Group],
+    ) -> sqlx::Result<HashMap<String, Usage>> {
+        if page.skips_usage {
+            return Ok(HashMap::new());
+        }
+        let names: Vec<String> = groups.iter().map(|group| group.name.clone()).collect();
+        let rows = db::recommendations::usage_by_group(&self.pool, page.filter(), group_by, &names).await?;
+        Ok(rows.into_iter().map(|row| (row.name, row.usage)).collect())
     }
 }
 
@@ -140,14 +171,14 @@ fn recommendation_message(row: RecommendationRow, prices: Option<&Prices>) -> sq
     })
 }
 
-fn totals_message(totals: &Totals, prices: Option<&Prices>) -> RecommendationTotals {
+fn totals_message(totals: &Totals, usage: Usage, prices: Option<&Prices>) -> RecommendationTotals {
     RecommendationTotals {
         containers: totals.containers as u32,
         clusters: totals.clusters as u32,
         reserved_cpu_cores: rounded_cores(totals.cpu_reserved),
         reserved_memory_gib: rounded_gibibytes(totals.memory_reserved),
-        used_cpu_cores: rounded_cores(totals.cpu_used),
-        used_memory_gib: rounded_gibibytes(totals.memory_used),
+        used_cpu_cores: rounded_cores(usage.cpu_used),
+        used_memory_gib: rounded_gibibytes(usage.memory_used),
         saving: Some(saving(totals.cpu_saved, totals.memory_saved, prices)),
         uncertain_saving: Some(saving(totals.uncertain_cpu_saved, totals.uncertain_memory_saved, prices)),
         saving_with_autoscaler_change: Some(saving(totals.cpu_saved_with_autoscaler, 0.0, prices)),

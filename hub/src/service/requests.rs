@@ -13,12 +13,21 @@ use shipshape_transport::trace;
 use tokio::time::Instant;
 
 use super::{Service, statuses::Origin};
-use crate::{db, error::CallResult};
+use crate::{
+    db::{
+        self,
+        requests::{Encoded, NewRequest},
+    },
+    error::CallResult,
+};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 /// The pause between two looks for answers grows by half each time, from the first of these to the second.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// Questions or answers of up to this size share their statements. A larger one has its own, so that none grows too large.
+const SMALL_BYTES: usize = 16 << 10;
+const MOST_IN_A_STATEMENT: usize = 2000;
 
 /// Why a question got no good answer. Its text is for the user.
 #[derive(Debug, thiserror::Error)]
@@ -62,27 +71,32 @@ impl Service {
         let mut tx = self.pool.begin().await?;
         db::requests::delete_expired(&mut *tx).await?;
         let connected = db::requests::connected_clusters(&mut *tx).await?;
-        let mut request_ids = vec![];
-        let mut asked_ids = vec![];
+        let mut refusals = vec![];
+        let mut requests = vec![];
         for (cluster, question) in questions {
-            let Some(cluster) = connected.get(&cluster) else {
-                request_ids.push(Err(NoAnswer::NotConnected));
-                continue;
-            };
-            if cluster.needs_upgrade {
-                request_ids.push(Err(NoAnswer::NeedsUpgrade));
-                continue;
+            match connected.get(&cluster) {
+                None => refusals.push(Some(NoAnswer::NotConnected)),
+                Some(cluster) if cluster.needs_upgrade => refusals.push(Some(NoAnswer::NeedsUpgrade)),
+                Some(cluster) => {
+                    // The question gets its id when it is taken to be sent.
+                    let question = Question { traceparent: trace::current(), ..question };
+                    requests.push(NewRequest { cluster_id: cluster.id, question: question.encode_to_vec() });
+                    refusals.push(None);
+                }
             }
-            // The question gets its id when it is taken to be sent.
-            let question = Question { traceparent: trace::current(), ..question };
-            let request_id =
-                db::requests::insert(&mut *tx, cluster.id, &question.encode_to_vec(), ANSWER_WITHIN).await?;
-            request_ids.push(Ok(request_id));
-            asked_ids.push(cluster.id);
         }
+        let mut request_ids = vec![];
+        for some in statements(&requests, |request| request.question.len()) {
+            request_ids.extend(db::requests::insert(&mut *tx, some, ANSWER_WITHIN).await?);
+        }
+        let asked_ids: Vec<i32> = requests.iter().map(|request| request.cluster_id).collect();
         db::sessions::wake_replicas_for(&mut *tx, &asked_ids).await?;
         tx.commit().await?;
-        Ok(request_ids)
+
+        let mut request_ids = request_ids.into_iter();
+        let results =
+            refusals.into_iter().filter_map(|refusal| refusal.map(Err).or_else(|| request_ids.next().map(Ok)));
+        Ok(results.collect())
     }
 
     /// Returns the answers that come in time, by the id of their request.
@@ -101,18 +115,37 @@ impl Service {
         Ok(answers)
     }
 
-    /// The questions that wait for this cluster. Nobody is waiting for one that has expired, so it is never sent.
-    pub async fn take_questions(&self, cluster_id: i32) -> CallResult<Vec<Question>> {
-        let rows = db::requests::take_questions(&self.pool, cluster_id).await?;
-        let questions = rows.into_iter().map(|row| {
+    /// The questions that wait for each of these clusters. Nobody is waiting for one that has expired, so it is never sent.
+    pub async fn take_questions_of(&self, cluster_ids: &[i32]) -> sqlx::Result<Vec<Vec<Question>>> {
+        let mut by_cluster = HashMap::<i32, Vec<Question>>::new();
+        for row in db::requests::take_questions(&self.pool, cluster_ids).await? {
             let question = Question::decode(row.body.as_slice()).unwrap_or_default();
-            Question { id: row.request_id, ..question }
-        });
-        Ok(questions.collect())
+            by_cluster.entry(row.cluster_id).or_default().push(Question { id: row.request_id, ..question });
+        }
+        Ok(cluster_ids.iter().map(|cluster_id| by_cluster.remove(cluster_id).unwrap_or_default()).collect())
     }
 
+    /// Each answer comes with the id of the cluster that gave it.
+    pub async fn note_answers(&self, answers: Vec<(i32, Answer)>) -> sqlx::Result<()> {
+        let encoded = answers.into_iter().map(|(cluster_id, answer)| Encoded {
+            request_id: answer.id,
+            cluster_id,
+            body: answer.encode_to_vec(),
+        });
+        for some in statements(&Vec::from_iter(encoded), |answer| answer.body.len()) {
+            db::requests::store_answers(&self.pool, some).await?;
+        }
+        Ok(())
+    }
+
+    #[cfg(test)]
+    pub async fn take_questions(&self, cluster_id: i32) -> CallResult<Vec<Question>> {
+        Ok(self.take_questions_of(&[cluster_id]).await?.concat())
+    }
+
+    #[cfg(test)]
     pub async fn note_answer(&self, cluster_id: i32, answer: &Answer) -> CallResult<()> {
-        Ok(db::requests::store_answer(&self.pool, answer.id, cluster_id, &answer.encode_to_vec()).await?)
+        Ok(self.note_answers(vec![(cluster_id, answer.clone())]).await?)
     }
 
     /// By the cluster's name.
@@ -131,6 +164,12 @@ impl Service {
     pub(super) async fn enrolled_clusters(&self, among: Option<&[String]>) -> sqlx::Result<Vec<String>> {
         db::requests::enrolled_clusters(&self.pool, among).await
     }
+}
+
+/// Divides `rows` among statements, and keeps their order.
+fn statements<Row>(rows: &[Row], bytes: fn(&Row) -> usize) -> Vec<&[Row]> {
+    let runs = rows.chunk_by(|row, next| bytes(row) <= SMALL_BYTES && bytes(next) <= SMALL_BYTES);
+    runs.flat_map(|run| run.chunks(MOST_IN_A_STATEMENT)).collect()
 }
 
 fn successful(answer: Answer) -> Result<Answer, NoAnswer> {

@@ -35,6 +35,7 @@ impl Service {
     pub async fn expire(&self, retention: Retention) -> sqlx::Result<()> {
         let steps = [
             (Expiring::Actions, retention.history),
+            (Expiring::DeletionCounts, retention.history),
             (Expiring::Audit, retention.audit),
             (Expiring::AuditCounts, retention.audit),
             (Expiring::Manifests, retention.archive),

@@ -88,7 +88,7 @@ async fn load_overview(visit: &Visit, period: &Period) -> Result<GetOverviewResp
 
 async fn load_totals(visit: &Visit) -> Result<RecommendationTotals, Status> {
     let query = Some(Query { page_size: 1, ..Query::default() });
-    let response = visit.api().list_recommendations(ListRecommendationsRequest { query }).await?;
+    let response = visit.api().list_recommendations(ListRecommendationsRequest { query, skip_usage: false }).await?;
     Ok(response.into_inner().totals.unwrap_or_default())
 }
 

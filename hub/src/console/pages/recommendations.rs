@@ -50,7 +50,8 @@ async fn load(visit: &Visit) -> Result<Sections, Status> {
     let grouping = Grouping::of(visit);
     // A grouped page needs only the totals, which come with any number of rows.
     let query = if grouping.is_some() { Query { page_size: 1, ..visit.filters()? } } else { visit.query()? };
-    let page = visit.api().list_recommendations(ListRecommendationsRequest { query: Some(query) }).await?.into_inner();
+    let request = ListRecommendationsRequest { query: Some(query), skip_usage: true };
+    let page = visit.api().list_recommendations(request).await?.into_inner();
     if page.items.is_empty() {
         return Ok(Sections { totals: html! {}, list: no_advice(visit) });
     }
@@ -175,7 +176,7 @@ fn container_row(advice: &Recommendation) -> Markup {
 
 async fn groups(visit: &Visit, grouping: Grouping<'_>) -> Result<Markup, Status> {
     let query = Some(Query { page_size: MOST_GROUPS as u32, ..visit.filters()? });
-    let request = GetSavingsRequest { query, group_by: grouping.group_by() };
+    let request = GetSavingsRequest { query, group_by: grouping.group_by(), skip_usage: true };
     let groups = visit.api().get_savings(request).await?.into_inner().items;
     let shown = paged(visit, &groups);
     let rows = html! {

@@ -50,9 +50,11 @@ async fn load(visit: &Visit) -> Result<Markup, Status> {
     let end = query.until.unwrap_or_else(|| jiff::Timestamp::now().into());
     query.since = query.since.or(Some(Timestamp { seconds: end.seconds - DEFAULT_PERIOD, nanos: 0 }));
     // Only the first page has the totals and the steps.
-    let first = list(visit, Query { page_token: String::new(), ..query.clone() }, STEPS).await?;
+    let first = list(visit, Query { page_token: String::new(), ..query.clone() }, STEPS);
+    let (first, possible) = tokio::join!(first, possible(visit));
+    let first = first?;
+    let possible = possible?;
     let later = if query.page_token.is_empty() { None } else { Some(list(visit, query, 0).await?) };
-    let possible = possible(visit).await?;
     let totals = first.totals.clone().unwrap_or_default();
     Ok(html! {
         (tiles(visit, &possible, &totals))
@@ -73,7 +75,7 @@ async fn list(visit: &Visit, query: Query, steps: u32) -> Result<ListSavingsResp
 /// Advice has no past, and is not filtered by policy.
 async fn possible(visit: &Visit) -> Result<RecommendationTotals, Status> {
     let query = Some(Query { page_size: 1, since: None, until: None, policy: String::new(), ..visit.filters()? });
-    let response = visit.api().list_recommendations(ListRecommendationsRequest { query }).await?;
+    let response = visit.api().list_recommendations(ListRecommendationsRequest { query, skip_usage: true }).await?;
     Ok(response.into_inner().totals.unwrap_or_default())
 }
 

@@ -95,7 +95,8 @@ async fn load(visit: &Visit) -> Result<Loaded, Status> {
     let usage = api.get_usage(request).await?.into_inner().items;
 
     let query = Query { cluster: cluster(), namespace: namespace(), kind: kind(), name: name(), ..Query::default() };
-    let advice = api.list_recommendations(ListRecommendationsRequest { query: Some(query) }).await?.into_inner().items;
+    let request = ListRecommendationsRequest { query: Some(query), skip_usage: true };
+    let advice = api.list_recommendations(request).await?.into_inner().items;
 
     let request =
         ExplainRequest { cluster: cluster(), namespace: namespace(), kind: kind(), name: name(), advice_only: true };

@@ -7,20 +7,38 @@ use sqlx::{PgExecutor, Postgres, QueryBuilder, types::Json};
 
 use super::Details;
 use crate::db::{
-    page::{Filter, GroupBy, Window, push_any_of, push_equals},
+    page::{Filter, GroupBy, LEADERS, Reach, Window, push_any_of, push_equals},
     rank_indexes::{RankIndex, float_literal},
-    sums::{self, Topic},
+    sums::{Tier, sum_each},
 };
 
-/// The columns of [`Totals`], from `finding_totals` or `finding_amounts`.
-const TOTALS: &str = "
-    coalesce(sum(findings), 0) AS findings, count(DISTINCT cluster_id) AS clusters,
-    least(coalesce(sum(data_bytes), 0), 9e18)::bigint AS data_bytes,
-    least(coalesce(sum(storage_bytes), 0), 9e18)::bigint AS storage_bytes,
-    coalesce(sum(load_balancers), 0) AS load_balancers,
-    coalesce(sum(cpu_cores), 0) AS cpu_cores, coalesce(sum(memory_gib), 0) AS memory_gib,
-    coalesce(sum(lacking_cpu_cores), 0) AS lacking_cpu_cores, coalesce(sum(lacking_memory_gib), 0) AS lacking_memory_gib";
+/// The columns that the views of findings sum.
+const AMOUNTS: &[&str] = &[
+    "findings",
+    "data_bytes",
+    "storage_bytes",
+    "load_balancers",
+    "millicores",
+    "memory_bytes",
+    "lacking_millicores",
+    "lacking_memory_bytes",
+];
 
+/// The columns of [`Totals`], from a row with the [`AMOUNTS`] of each cluster.
+const TOTALS: &str = "
+    coalesce(sum(findings), 0)::bigint AS findings, count(*) AS clusters,
+    least(greatest(sum(data_bytes), 0), 9e18)::bigint AS data_bytes,
+    least(greatest(sum(storage_bytes), 0), 9e18)::bigint AS storage_bytes,
+    coalesce(sum(load_balancers), 0)::bigint AS load_balancers,
+    coalesce(sum(millicores), 0) / 1000 AS cpu_cores, coalesce(sum(memory_bytes), 0) / 2 ^ 30 AS memory_gib,
+    coalesce(sum(lacking_millicores), 0) / 1000 AS lacking_cpu_cores,
+    coalesce(sum(lacking_memory_bytes), 0) / 2 ^ 30 AS lacking_memory_gib";
+
+/// A survey may find a RoleBinding with capitals in its name. The findings about sizes are of workloads, which have none.
+const LOWER_CASE_NAME: &str = "CASE WHEN series_id IS NULL THEN lower(t.name) ELSE t.name END";
+
+/// The first fields of [`FindingKey`], which are all that the index has.
+const RANKS: &str = "saving_rank, urgency, lack_rank, data_rank";
 /// The fields of [`FindingKey`], in their order.
 const FINDING_ORDER: &str = "saving_rank, urgency, lack_rank, data_rank, cluster, namespace, kind, name, container";
 
@@ -118,30 +136,58 @@ pub struct SurveyRow {
     pub failure: Option<String>,
 }
 
+impl Grouping {
+    fn group_by(&self) -> Option<&GroupBy> {
+        match self {
+            Self::By(group_by) => Some(group_by),
+            Self::Type | Self::Check => None,
+        }
+    }
+
+    fn push_name(&self, query: &mut QueryBuilder<Postgres>, tier: Tier) {
+        match self {
+            Self::By(group_by) => tier.push_group_name(query, group_by, "c.name"),
+            Self::Type => {
+                query.push("finding_type");
+            }
+            Self::Check => {
+                query.push("check_name");
+            }
+        }
+    }
+}
+
 impl Selection<'_> {
     /// Whether it goes by anything but the cluster.
-    fn is_narrowed(&self) -> bool {
+    pub fn is_narrowed(&self) -> bool {
         let Filter { visible_namespaces, namespace, name, kind, search, label, .. } = self.filter;
         let texts = [namespace, name, kind, search, self.finding_type, self.check];
         texts.iter().any(Option::is_some) || visible_namespaces.is_some() || label.is_some()
     }
 
-    /// Appends the `FROM` and `WHERE` clauses for [`TOTALS`].
-    fn push_amounts(&self, query: &mut QueryBuilder<Postgres>, group_by: Option<&GroupBy>) {
-        let view = if sums::can_answer(self.filter, group_by) { "finding_totals" } else { "finding_amounts" };
-        self.push_source(query, view);
+    /// Appends a `FROM` clause with a row for each cluster that has findings, in each group if there is a grouping.
+    fn push_clusters(&self, query: &mut QueryBuilder<Postgres>, grouping: Option<&Grouping>) {
+        let tier = Tier::of(self.filter, grouping.and_then(Grouping::group_by));
+        query.push(" FROM (SELECT ");
+        if let Some(grouping) = grouping {
+            grouping.push_name(query, tier);
+            query.push(" AS name, ");
+        }
+        query.push(format!("cluster_id, {} FROM {} t", sum_each(AMOUNTS), tier.view("finding")));
+        self.push_filter(query, tier);
+        query.push(if grouping.is_some() { " GROUP BY 1, 2" } else { " GROUP BY 1" });
+        query.push(" HAVING sum(findings) > 0) AS clusters");
     }
 
-    /// Appends the `FROM` and `WHERE` clauses. The join is an outer one so that PostgreSQL can leave it out.
-    fn push_source(&self, query: &mut QueryBuilder<Postgres>, table: &str) {
+    /// Appends the join with `clusters`, and the `WHERE` clause. The join is an outer one so that PostgreSQL can leave it out.
+    fn push_filter(&self, query: &mut QueryBuilder<Postgres>, tier: Tier) {
         let Self { filter, finding_type, check } = *self;
-        query.push(format!(" FROM {table} t LEFT JOIN clusters c ON c.id = cluster_id WHERE true"));
+        query.push(" LEFT JOIN clusters c ON c.id = cluster_id WHERE true");
         push_any_of(query, "c.name", filter.clusters);
         filter.push_visible_objects(query);
         filter.push_kind(query, "kind");
-        filter.push_label(query);
-        filter.push_search(query, "t.name");
-        sums::push_searched_namespaces(query, filter, Topic::Findings);
+        tier.push_label(query, filter);
+        filter.push_lower_case_search(query, LOWER_CASE_NAME, LOWER_CASE_NAME);
         push_equals(query, "namespace", filter.namespace);
         push_equals(query, "t.name", filter.name);
         push_equals(query, "finding_type", finding_type);
@@ -182,29 +228,32 @@ pub async fn findings(
     executor: impl PgExecutor<'_>,
     selection: Selection<'_>,
     ranking: &Ranking,
+    reach: Reach,
     window: Window<FindingKey>,
 ) -> sqlx::Result<Vec<FindingRow>> {
     let [saving_rank, urgency, lack_rank, data_rank] = ranking.ranks();
     let mut query = QueryBuilder::new(format!(
-        "SELECT * FROM (SELECT t.*, c.name AS cluster, {saving_rank} AS saving_rank, {urgency} AS urgency,
-                               {lack_rank} AS lack_rank, {data_rank} AS data_rank"
+        "SELECT * FROM (SELECT t.*, c.name AS cluster FROM (SELECT * FROM (
+             SELECT *, {saving_rank} AS saving_rank, {urgency} AS urgency, {lack_rank} AS lack_rank, {data_rank} AS data_rank
+             FROM findings
+         ) AS ranked"
     ));
-    selection.push_source(&mut query, "findings");
+    if let Some(after) = &window.after {
+        query.push(format!(" WHERE ({RANKS}) >= (")).push_bind(after.saving_rank).push(", ").push_bind(after.urgency);
+        query.push(", ").push_bind(after.lack_rank).push(", ").push_bind(after.data_rank).push(")");
+    }
+    if reach == Reach::Leaders {
+        query.push(format!(" ORDER BY {RANKS} FETCH FIRST {LEADERS} ROWS WITH TIES"));
+    }
+    query.push(") t");
+    selection.push_filter(&mut query, Tier::Objects);
     if selection.is_narrowed() {
         // This keeps the planner from going by rank, in which order all that pass the filter may come last.
         query.push(" OFFSET 0");
     }
-    query.push(") AS ranked");
+    query.push(") AS selected");
     if let Some(after) = window.after {
-        // The index has only the ranks, so they have a condition of their own.
-        query.push(" WHERE (saving_rank, urgency, lack_rank, data_rank) >= (");
-        let mut ranks = query.separated(", ");
-        ranks
-            .push_bind(after.saving_rank)
-            .push_bind(after.urgency)
-            .push_bind(after.lack_rank)
-            .push_bind(after.data_rank);
-        query.push(format!(") AND ({FINDING_ORDER}) > ("));
+        query.push(format!(" WHERE ({FINDING_ORDER}) > ("));
         let mut values = query.separated(", ");
         values.push_bind(after.saving_rank).push_bind(after.urgency).push_bind(after.lack_rank);
         values.push_bind(after.data_rank).push_bind(after.cluster).push_bind(after.namespace);
@@ -219,7 +268,7 @@ pub async fn findings(
 pub async fn totals(executor: impl PgExecutor<'_>, selection: Selection<'_>) -> sqlx::Result<Totals> {
     let mut query = QueryBuilder::new("SELECT ");
     query.push(TOTALS);
-    selection.push_amounts(&mut query, None);
+    selection.push_clusters(&mut query, None);
     query.build_query_as().persistent(false).fetch_one(executor).await
 }
 
@@ -231,26 +280,14 @@ pub async fn groups(
     ranking: &Ranking,
     window: Window<GroupKey>,
 ) -> sqlx::Result<Vec<GroupRow>> {
-    let mut query = QueryBuilder::new("SELECT * FROM (SELECT ");
-    match grouping {
-        Grouping::By(group_by) => group_by.push_name(&mut query, "c.name"),
-        Grouping::Type => {
-            query.push("finding_type");
-        }
-        Grouping::Check => {
-            query.push("check_name");
-        }
-    }
-    // Each row's worth is rounded first, so that the sum does not depend on the order of the rows.
+    // The sums are exact, so a rank does not depend on the order of the rows.
     let worth = ranking.worth("load_balancers");
-    query.push(" AS name, -sum(findings) AS count_rank,");
-    query.push(format!(" -least(sum(least({worth}, 9e18)::bigint), 9e18)::bigint AS saving_rank, {TOTALS}"));
-    let group_by = match grouping {
-        Grouping::By(group_by) => Some(group_by),
-        Grouping::Type | Grouping::Check => None,
-    };
-    selection.push_amounts(&mut query, group_by);
-    query.push(" GROUP BY 1) AS ranked");
+    let mut query = QueryBuilder::new(format!(
+        "SELECT * FROM (SELECT *, -findings AS count_rank, -least({worth}, 9e18)::bigint AS saving_rank
+         FROM (SELECT name, {TOTALS}"
+    ));
+    selection.push_clusters(&mut query, Some(grouping));
+    query.push(" GROUP BY 1) AS groups) AS ranked");
     if let Some(after) = window.after {
         query.push(" WHERE (saving_rank, count_rank, name) > (").push_bind(after.saving_rank);
         query.push(", ").push_bind(after.count_rank).push(", ").push_bind(after.name).push(")");

@@ -10,7 +10,7 @@ use shipshape_proto::{
 };
 use sqlx::PgExecutor;
 
-use super::{columns::column, inventory::WorkloadKey};
+use super::columns::column;
 
 /// Each field has the name of its column.
 #[derive(Serialize)]
@@ -98,21 +98,16 @@ pub async fn clear_surveyed(
     Ok(())
 }
 
-/// Removes the findings about these workloads' sizes, apart from those that `current` has.
+/// Removes the findings about these series' sizes, apart from those that `current` has.
 pub async fn clear_sizes(
     executor: impl PgExecutor<'_>,
-    cluster_id: i32,
-    workloads: &[WorkloadKey],
+    series_ids: &[i64],
     current: &[NewFinding],
 ) -> sqlx::Result<()> {
     sqlx::query!(
-        "DELETE FROM findings f
-         USING series s JOIN unnest($2::text[], $3::text[]) AS t (namespace, workload) USING (namespace, workload)
-         WHERE f.series_id = s.id AND s.cluster_id = $1
-           AND (f.series_id, f.finding_type) NOT IN (SELECT * FROM unnest($4::bigint[], $5::text[]))",
-        cluster_id,
-        column(workloads, |key| &key.namespace) as _,
-        column(workloads, |key| &key.name) as _,
+        "DELETE FROM findings WHERE series_id = ANY($1)
+         AND (series_id, finding_type) NOT IN (SELECT * FROM unnest($2::bigint[], $3::text[]))",
+        series_ids,
         column(current, |finding| finding.series_id) as _,
         column(current, |finding| finding.finding_type) as _,
     )
@@ -134,7 +129,11 @@ pub async fn upsert(executor: impl PgExecutor<'_>, cluster_id: i32, findings: &[
              storage_bytes = excluded.storage_bytes, is_load_balancer = excluded.is_load_balancer,
              cpu_cores = excluded.cpu_cores, memory_gib = excluded.memory_gib, labels = excluded.labels,
              details = excluded.details, stored_at = excluded.stored_at
-         WHERE to_jsonb(f) - 'stored_at' <> to_jsonb(excluded) - 'stored_at'",
+         WHERE (f.check_name, f.series_id, f.data_bytes, f.storage_bytes, f.is_load_balancer, f.cpu_cores, f.memory_gib,
+                f.labels, f.details)
+               IS DISTINCT FROM (excluded.check_name, excluded.series_id, excluded.data_bytes, excluded.storage_bytes,
+                                 excluded.is_load_balancer, excluded.cpu_cores, excluded.memory_gib, excluded.labels,
+                                 excluded.details)",
         cluster_id,
         json!(findings),
     )

@@ -5,7 +5,10 @@ use std::ops::Range;
 use sqlx::{PgExecutor, Postgres, QueryBuilder};
 
 use super::Line;
-use crate::db::page::{Filter, GroupBy, push_any_of, push_equals};
+use crate::db::{
+    page::{Filter, GroupBy, push_any_of, push_equals},
+    sums::Tier,
+};
 
 /// The `workload` column holds `Kind/name`.
 const WORKLOAD_KIND: &str = "split_part(workload, '/', 1)";
@@ -56,13 +59,13 @@ pub struct HarmCounts {
 }
 
 /// Applies every filter but the time.
-fn push_filter(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>) {
+fn push_filter(query: &mut QueryBuilder<Postgres>, filter: Filter<'_>, tier: Tier) {
     push_any_of(query, "cluster", filter.clusters);
     filter.push_visible_objects(query);
-    filter.push_label(query);
+    tier.push_label(query, filter);
     filter.push_policy(query);
     filter.push_kind(query, WORKLOAD_KIND);
-    filter.push_search(query, WORKLOAD_NAME);
+    filter.push_lower_case_search(query, "workload", WORKLOAD_NAME);
     push_equals(query, "namespace", filter.namespace);
     push_equals(query, WORKLOAD_NAME, filter.name);
 }
@@ -104,23 +107,25 @@ pub async fn by_line(
     );
     query.push(" WHERE at >= ").push_bind(period.start).push(" AND at < ").push_bind(period.end);
     query.push(") t WHERE line IS NOT NULL");
-    push_filter(&mut query, filter);
+    push_filter(&mut query, filter, Tier::Objects);
     query.push(" GROUP BY 1, 2");
     // The best index depends on the period, so the statement is planned afresh each time.
     query.build_query_as().persistent(false).fetch_all(executor).await
 }
 
-/// The present rate of each line, from the namespaces' sums. They must [be able to answer](crate::db::sums::can_answer).
+/// The present rate of each line, from the sums. Their [`Tier`] must be one that can answer the filter.
 pub async fn present_by_line(executor: impl PgExecutor<'_>, filter: Option<Filter<'_>>) -> sqlx::Result<Vec<LineRow>> {
-    let mut query = QueryBuilder::<Postgres>::new(
+    let tier = filter.map_or(Tier::Clusters, |filter| Tier::of(filter, None));
+    let mut query = QueryBuilder::<Postgres>::new(format!(
         "SELECT ''::text AS name, line, sum(cpu) AS cpu, sum(memory) AS memory, sum(storage) AS storage,
                 0::float8 AS cpu_seconds, 0::float8 AS memory_seconds, 0::float8 AS storage_seconds,
                 0::bigint AS rollbacks, 0::bigint AS oom_kills
-         FROM saving_totals t JOIN (SELECT id, name AS cluster FROM saving_clusters WHERE is_current) c ON id = cluster_id
+         FROM {} t JOIN (SELECT id, name AS cluster FROM saving_clusters WHERE is_current) c ON id = cluster_id
          WHERE true",
-    );
+        tier.view("rate")
+    ));
     if let Some(filter) = filter {
-        push_filter(&mut query, filter);
+        push_filter(&mut query, filter, tier);
     }
     query.push(" GROUP BY line");
     query.build_query_as().persistent(false).fetch_all(executor).await
@@ -149,7 +154,7 @@ pub async fn by_step(
     query.push_bind(period.start).push(" AS opens, ").push_bind(period.end).push(" AS closes, ");
     query.push_bind((period.end - period.start) / f64::from(steps)).push(" AS width) period");
     query.push(" WHERE until > opens AND since < closes AND until > since");
-    push_filter(&mut query, filter);
+    push_filter(&mut query, filter, Tier::Objects);
     // A bundle counts in full before its last step, less its lead in the first, and with only its tail in the last.
     query.push(
         " OFFSET 0) reach) parts GROUP BY 1, 2

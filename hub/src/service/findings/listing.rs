@@ -16,7 +16,7 @@ use crate::{
             Details,
             listing::{self, FindingKey, FindingRow, Grouping, Ranking, Selection, Totals},
         },
-        page::{GroupBy, Window},
+        page::{GroupBy, Reach, Window},
         rank_indexes::RankIndex,
     },
     error::CallResult,
@@ -39,12 +39,32 @@ impl Service {
         let page = self.page_in_clusters(request.query, &request.clusters, caller).await?;
         let selection = selection(&page, &request.r#type, &request.check)?;
         let prices = price_list(prices);
-        let window = Window { after: page.after()?, limit: page.fetch() };
-        let rows = listing::findings(&self.pool, selection, &ranking(&prices), window).await?;
+        let ranking = ranking(&prices);
+        let rows = self.ranked_findings(&page, selection, &ranking, page.after()?);
+        let (rows, totals) = tokio::try_join!(rows, self.totals_on_first_page(&page, selection, &prices))?;
         let (rows, next_page_token) = page.cut(rows, |row| row.key.clone());
         let items = rows.into_iter().map(|row| finding_message(row, &prices)).collect();
-        let totals = self.totals_on_first_page(&page, selection, &prices).await?;
         Ok(ListFindingsResponse { items, next_page_token, totals })
+    }
+
+    async fn ranked_findings(
+        &self,
+        page: &Page,
+        selection: Selection<'_>,
+        ranking: &Ranking,
+        after: Option<FindingKey>,
+    ) -> sqlx::Result<Vec<FindingRow>> {
+        let limit = page.fetch();
+        let list =
+            |reach| listing::findings(&self.pool, selection, ranking, reach, Window { after: after.clone(), limit });
+        // One cluster's rows are quickly read, and are seldom among a large fleet's leaders.
+        if selection.is_narrowed() && !page.names_a_cluster {
+            let leaders = list(Reach::Leaders).await?;
+            if leaders.len() as i64 == limit {
+                return Ok(leaders);
+            }
+        }
+        list(Reach::All).await
     }
 
     /// Only the first page has totals.
@@ -59,13 +79,14 @@ impl Service {
         let grouping = parse_grouping(&request.group_by)?;
         let prices = price_list(prices);
         let window = Window { after: page.after()?, limit: page.fetch() };
-        let rows = listing::groups(&self.pool, selection, &grouping, &ranking(&prices), window).await?;
+        let ranking = ranking(&prices);
+        let rows = listing::groups(&self.pool, selection, &grouping, &ranking, window);
+        let (rows, totals) = tokio::try_join!(rows, self.totals_on_first_page(&page, selection, &prices))?;
         let (rows, next_page_token) = page.cut(rows, |row| row.key.clone());
         let groups = rows
             .into_iter()
             .map(|row| FindingGroup { name: row.key.name, totals: Some(totals_message(&row.totals, &prices)) });
         let items = groups.collect();
-        let totals = self.totals_on_first_page(&page, selection, &prices).await?;
         Ok(ListFindingGroupsResponse { items, next_page_token, totals })
     }
 

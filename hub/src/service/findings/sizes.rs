@@ -6,7 +6,6 @@ use crate::{
     db::{
         self, PgConnection,
         findings::{Details, NewFinding},
-        inventory::WorkloadKey,
     },
     service::advice::{AdvisedContainer, amounts_message},
 };
@@ -41,14 +40,14 @@ pub(in crate::service) fn of_size(advised: &AdvisedContainer<'_>) -> Vec<NewFind
     found.into_iter().map(row).collect()
 }
 
-/// Makes `findings` the only ones about the sizes of `workloads`. Their recommendations must be stored already.
+/// Makes `findings` the only ones about the sizes of these series. Their recommendations must be stored already.
 pub(in crate::service) async fn replace_sizes(
     tx: &mut PgConnection,
     cluster_id: i32,
-    workloads: &[WorkloadKey],
+    series_ids: &[i64],
     findings: &[NewFinding],
 ) -> sqlx::Result<()> {
-    db::findings::clear_sizes(&mut *tx, cluster_id, workloads, findings).await?;
+    db::findings::clear_sizes(&mut *tx, series_ids, findings).await?;
     if findings.is_empty() {
         return Ok(());
     }

@@ -1,13 +1,14 @@
 use shipshape_proto::v1::{Ending, Intent, Lane, ObjectRef, Query, ResourceChange};
 
+use crate::access::Caller;
 use crate::db::{self, records::Selection};
 use crate::service::{
     Between, Page, Service,
     fixtures::{
-        HOUR, at, deletion, first_page, intent_record, now, outcome_record, page, policy_key, refusal, store_done,
+        DAY, HOUR, at, deletion, first_page, intent_record, now, outcome_record, page, policy_key, refusal, store_done,
         store_records, team,
     },
-    testing::service,
+    testing::{admin, service},
 };
 
 async fn deleted_names(service: &Service, page: &Page) -> Vec<String> {
@@ -131,6 +132,37 @@ async fn deletions_are_counted_by_cluster_namespace_or_label() {
     }
     let unknown = refusal(service.count_deletions(&page, "kind").await);
     assert_eq!(unknown.message, "group_by must be cluster or namespace, or label:KEY");
+}
+
+#[tokio::test]
+async fn the_daily_counts_agree_with_the_records_in_every_period_and_for_every_caller() {
+    let service = service().await;
+    let start = (now() / DAY - 5) * DAY;
+    let hour = |hour: i64| at(start + hour * HOUR);
+    let made =
+        [0, 1, 23, 24, 30, 48, 71, 72].map(|number| Intent { at: hour(number), ..deletion(&number.to_string()) });
+    store_done(&service, "east", &made).await;
+    store_two_deletions(&service).await;
+    let unconfirmed = Intent { at: hour(36), ..deletion("unconfirmed") };
+    store_records(&service, "west", vec![intent_record(&unconfirmed)]).await;
+    service.renew_sums().await.unwrap();
+    store_done(&service, "west", &[Intent { at: hour(25), ..deletion("late") }]).await;
+
+    let in_west = Caller { clusters: Some(vec!["west".into()]), ..admin() };
+    let periods = [(None, None), (hour(1), hour(71)), (hour(24), hour(48)), (hour(25), hour(31)), (hour(2), None)];
+    for (since, until) in periods {
+        for caller in [admin(), team("shop"), in_west.clone()] {
+            let query = Query { since, until, ..Query::default() };
+            let summed = service.page(Some(query.clone()), &caller).await.unwrap();
+            // Every name has a slash, so the search changes nothing but that the counts cannot answer.
+            let searched = service.page(Some(Query { search: "/".into(), ..query }), &caller).await.unwrap();
+            for group_by in ["cluster", "namespace", "label:team"] {
+                let expected = service.count_deletions(&searched, group_by).await.unwrap();
+                assert!(!expected.items.is_empty());
+                assert_eq!(service.count_deletions(&summed, group_by).await.unwrap(), expected, "{since:?} {group_by}");
+            }
+        }
+    }
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 use shipshape_crds::status::Phase;
 use shipshape_proto::v1::{Answer, question::Subject};
 
-use super::{ANSWER_WITHIN, NoAnswer};
+use super::{ANSWER_WITHIN, NoAnswer, SMALL_BYTES};
 use crate::{
     db,
     service::{statuses::Origin, testing::*},
@@ -41,11 +41,40 @@ async fn an_expired_question_is_not_sent_and_another_cluster_cannot_answer_it() 
     let service = service().await;
     let east = add_cluster(&service, "east", "").await;
     let west = add_cluster(&service, "west", "").await;
-    let id = db::requests::insert(&service.pool, east, b"", ANSWER_WITHIN).await.unwrap();
+    let request = db::requests::NewRequest { cluster_id: east, question: vec![] };
+    let id = db::requests::insert(&service.pool, &[request], ANSWER_WITHIN).await.unwrap()[0];
     execute(&service, "UPDATE requests SET expires_at = now() - interval '1 second'").await;
     assert_eq!(service.take_questions(east).await.unwrap(), []);
     service.note_answer(west, &Answer { id, ..Answer::default() }).await.unwrap();
     assert!(db::requests::take_answers(&service.pool, &[id]).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn clusters_that_share_statements_each_get_their_own_question_and_give_their_own_answer() {
+    let service = service().await;
+    let mut listener = service.listen(REPLICA).await.unwrap();
+    let texts = ["a".to_owned(), "b".repeat(SMALL_BYTES + 1), "c".to_owned(), "d".to_owned()];
+    let mut cluster_ids = vec![];
+    let mut questions = vec![];
+    for (number, text) in texts.iter().enumerate() {
+        let cluster = format!("cluster-{number}");
+        cluster_ids.insert(0, join_cluster(&service, &cluster, "").await);
+        questions.push((cluster, Subject::FreeVolume(text.clone())));
+    }
+    let agents = async {
+        while service.orders_for_replica(REPLICA).await.unwrap()[0].request.is_none() {
+            listener.changed().await.unwrap();
+        }
+        let taken = service.take_questions_of(&cluster_ids).await.unwrap();
+        let answers = cluster_ids.iter().zip(taken).map(|(cluster_id, mut questions)| {
+            let question = questions.remove(0);
+            let Some(Subject::FreeVolume(message)) = question.subject else { panic!("{question:?}") };
+            (*cluster_id, Answer { id: question.id, message, ..Answer::default() })
+        });
+        service.note_answers(answers.collect()).await.unwrap();
+    };
+    let (results, ()) = tokio::join!(service.ask(questions), agents);
+    assert_eq!(Vec::from_iter(results.unwrap().into_iter().map(|answer| answer.unwrap().message)), texts);
 }
 
 #[test]

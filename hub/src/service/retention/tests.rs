@@ -4,7 +4,7 @@ use shipshape_proto::v1::{AdviceRequest, Described, Intent};
 use super::Retention;
 use crate::service::{
     fixtures::{
-        DAY, add_cluster, at, cluster_with_usage, count, deletion, deployment, describe, execute, ingest,
+        DAY, add_cluster, at, cluster_with_usage, count, deletion, deployment, describe, execute, first_page, ingest,
         note_inventory, now, oom_kill, store_done, upload,
     },
     testing::service,
@@ -22,6 +22,10 @@ async fn a_deletion_loses_its_manifest_first_and_its_record_later() {
     assert_eq!(count(&service, "actions").await, 2);
     assert_eq!(count(&service, "actions WHERE manifest IS NOT NULL").await, 1);
     assert_eq!(count(&service, "action_counts").await, 2);
+    for group_by in ["cluster", "namespace"] {
+        let groups = service.count_deletions(&first_page(&service).await, group_by).await.unwrap().items;
+        assert_eq!(groups[0].deletions, 2);
+    }
 }
 
 #[tokio::test]

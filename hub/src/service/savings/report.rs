@@ -9,12 +9,12 @@ use shipshape_proto::{
 
 use crate::{
     db::{
-        self,
         page::Filter,
         savings::{
             Line,
             sums::{self, Grouping, LineRow, StepRow, Sums},
         },
+        sums::Tier,
     },
     error::CallResult,
     refusal::Refusal,
@@ -65,19 +65,17 @@ impl Service {
         let end = filter.until.unwrap_or(now).min(now);
         let period = filter.since.unwrap_or(0.0).min(end)..end;
 
-        let rows = sums::by_line(&self.pool, filter, &grouping, &period).await?;
+        let rows = sums::by_line(&self.pool, filter, &grouping, &period);
+        let steps = self.saving_steps(filter, &period, if page.is_first() { steps } else { 0 }, prices);
+        let (rows, steps) = tokio::try_join!(rows, steps)?;
         let rows = if matches!(grouping, Grouping::Whole) { every_line(&rows) } else { largest_group_first(rows) };
-        let mut response = ListSavingsResponse::default();
+        let mut response = ListSavingsResponse { steps, ..ListSavingsResponse::default() };
         if page.is_first() {
             response.totals = Some(SavingsTotals {
                 since: filter.since.map(|_| timestamp(period.start)),
                 until: Some(timestamp(period.end)),
                 ..totals_message(&rows, prices)
             });
-            if steps > 0 && !period.is_empty() {
-                let step_rows = sums::by_step(&self.pool, filter, &period, steps).await?;
-                response.steps = step_messages(&step_rows, &period, steps, prices);
-            }
         }
         let remaining = rows.into_iter().enumerate().skip(offset).collect();
         let (rows, next_page_token) = page.cut(remaining, |(index, _): &(usize, LineRow)| (now, index + 1));
@@ -85,13 +83,27 @@ impl Service {
         Ok(ListSavingsResponse { items, next_page_token, ..response })
     }
 
+    async fn saving_steps(
+        &self,
+        filter: Filter<'_>,
+        period: &Range<f64>,
+        steps: u32,
+        prices: Option<&Prices>,
+    ) -> sqlx::Result<Vec<SavingsStep>> {
+        if steps == 0 || period.is_empty() {
+            return Ok(vec![]);
+        }
+        let rows = sums::by_step(&self.pool, filter, period, steps).await?;
+        Ok(step_messages(&rows, period, steps, prices))
+    }
+
     /// What resizes and adopted advice save now, among the workloads that the page's filters select.
     pub async fn achieved(&self, page: &Page, prices: Option<&Prices>) -> CallResult<Saving> {
         let filter = page.filter();
-        let mut rows = if db::sums::can_answer(filter, None) {
-            sums::present_by_line(&self.pool, Some(filter)).await?
-        } else {
+        let mut rows = if Tier::of(filter, None) == Tier::Objects {
             sums::by_line(&self.pool, filter, &Grouping::Whole, &NO_PERIOD).await?
+        } else {
+            sums::present_by_line(&self.pool, Some(filter)).await?
         };
         rows.retain(|row| row.line != Line::FreedStorage);
         let SavingsRate { cpu_cores, memory_gib, money_per_month, .. } =

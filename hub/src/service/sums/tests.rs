@@ -1,7 +1,7 @@
-use std::time::Duration;
-
 use serde_json::json;
-use shipshape_proto::v1::{Finding, ListFindingGroupsRequest, Query, SurveyResult, report_survey_request::Outcome};
+use shipshape_proto::v1::{
+    Finding, ListFindingGroupsRequest, ListFindingsRequest, Query, SurveyResult, report_survey_request::Outcome,
+};
 
 use crate::{
     access::Caller,
@@ -41,7 +41,7 @@ async fn used_cores(service: &Service) -> f64 {
 async fn assert_reserved_before_and_after_renewal(service: &Service, cores: f64) {
     assert_eq!(reserved_cores(service, Query::default(), &admin()).await, cores);
     service.renew_sums().await.unwrap();
-    assert_eq!(count(service, "stale_sums").await, 0);
+    assert_eq!(count(service, "unmerged_changes").await, 0);
     assert_eq!(reserved_cores(service, Query::default(), &admin()).await, cores);
     assert_eq!(service.census().await.unwrap().reserved_millicores, cores * 1000.0);
 }
@@ -51,7 +51,7 @@ async fn the_totals_of_advice_follow_each_change_whether_or_not_the_sums_have_be
     let service = service().await;
     let east = add_fleet(&service).await;
     assert_reserved_before_and_after_renewal(&service, 7.0).await;
-    assert_eq!(count(&service, "advice_sums").await, 3);
+    assert_eq!(count(&service, "advice_sums_by_namespace").await, 3);
 
     describe(&service, east, vec![deployment("web", 3, json!({}))]).await;
     assert_reserved_before_and_after_renewal(&service, 9.0).await;
@@ -64,7 +64,21 @@ async fn the_totals_of_advice_follow_each_change_whether_or_not_the_sums_have_be
     assert_reserved_before_and_after_renewal(&service, 5.0).await;
 
     db::clusters::remove(&service.pool, "west").await.unwrap();
+    let totals = service.recommendations(&first_page(&service).await, None).await.unwrap().totals.unwrap();
+    assert_eq!((totals.clusters, totals.containers, totals.used_cpu_cores), (1, 1, 0.5));
     assert_reserved_before_and_after_renewal(&service, 3.0).await;
+    assert_eq!(count(&service, "advice_sums_by_cluster").await, 1);
+}
+
+#[tokio::test]
+async fn many_changes_by_fractions_leave_no_trace_in_the_sums() {
+    let service = service().await;
+    add_fleet(&service).await;
+    for millicores in [0.1, 1e11 / 3.0, 0.7, 1e-9, 0.0] {
+        execute(&service, &format!("UPDATE recommendations SET cpu_saved = {millicores} * series_id")).await;
+        service.renew_sums().await.unwrap();
+    }
+    assert_eq!(count(&service, "advice_by_namespace WHERE cpu_saved <> 0").await, 0);
 }
 
 #[tokio::test]
@@ -95,8 +109,13 @@ async fn the_sums_obey_every_filter_and_the_callers_confinement() {
         (Query { cluster: "east".into(), ..Query::default() }, admin(), 5.0),
         (label("team=front"), admin(), 3.0),
         (label("team!=front"), admin(), 4.0),
+        (label("team"), admin(), 7.0),
+        (label("!team"), admin(), 0.0),
         (label("app=batch"), admin(), 4.0),
         (search("shop/we"), admin(), 3.0),
+        (search("WE"), admin(), 3.0),
+        (search("hop"), admin(), 7.0),
+        (search("ployment"), admin(), 0.0),
         (search("shop/we"), in_west, 2.0),
     ];
     for (query, caller, cores) in cases {
@@ -112,23 +131,31 @@ async fn the_sums_obey_every_filter_and_the_callers_confinement() {
 }
 
 #[tokio::test]
-async fn a_summed_sample_stops_counting_after_an_hour_with_no_write() {
+async fn usage_counts_for_its_team_while_it_is_recent_and_its_workload_has_replicas() {
     let service = service().await;
     add_fleet(&service).await;
-    let nearly_too_old = now() - 3597;
-    execute(&service, &format!("UPDATE series SET last_sample = {nearly_too_old} WHERE workload LIKE '%/web'")).await;
-    service.renew_sums().await.unwrap();
-
-    let aged = async {
-        while used_cores(&service).await != 0.1 {
-            tokio::time::sleep(Duration::from_millis(100)).await;
+    let age_web = format!("UPDATE series SET last_sample = {} WHERE workload LIKE '%/web'", now() - 3600);
+    let steps = [
+        ("SELECT", [0.1, 0.2]),
+        (r#"UPDATE recommendations SET labels = '{"team": "data"}' WHERE cpu_reserved = 2000"#, [0.2, 0.1]),
+        (age_web.as_str(), [0.1, 0.0]),
+        ("UPDATE recommendations SET replicas = 0", [0.0, 0.0]),
+    ];
+    // Every name has a slash, so the search changes nothing but that the sums cannot answer.
+    let searched = page(&service, Query { search: "/".into(), ..Query::default() }).await;
+    let summed = first_page(&service).await;
+    for (statement, of_data_and_front) in steps {
+        execute(&service, statement).await;
+        for page in [&searched, &summed, &summed] {
+            let mut groups = service.savings(page, "label:team", None).await.unwrap();
+            groups.sort_by(|a, b| a.name.cmp(&b.name));
+            let used = Vec::from_iter(groups.into_iter().map(|group| group.totals.unwrap().used_cpu_cores));
+            assert_eq!(used, of_data_and_front, "{statement}");
+            if page.search.is_none() {
+                service.renew_sums().await.unwrap();
+            }
         }
-    };
-    tokio::time::timeout(Duration::from_secs(60), aged).await.unwrap();
-
-    service.renew_sums().await.unwrap();
-    assert_eq!(count(&service, "stale_namespaces('Advice')").await, 0);
-    assert_eq!(used_cores(&service).await, 0.1);
+    }
 }
 
 async fn report_jobs(service: &Service, cluster_id: i32, namespaces: &[&str]) {
@@ -212,7 +239,7 @@ async fn the_fleets_hourly_counts_are_merged_and_follow_those_of_the_clusters() 
         service.renew_sums().await.unwrap();
         let activity = service.overview(0, &admin()).await.unwrap().activity;
         assert_eq!(Vec::from_iter(activity.iter().map(|hour| hour.deletions)), expected);
-        assert_eq!(count(&service, "fleet_action_counts").await, expected.len() as i64);
+        assert_eq!(count(&service, "action_sums_by_hour").await, expected.len() as i64);
     }
 }
 
@@ -223,14 +250,38 @@ async fn a_recommendation_that_ranks_behind_thousands_of_others_is_found() {
     let crowd = "WITH made AS (
                      INSERT INTO series (cluster_id, namespace, workload, container)
                      SELECT (SELECT min(id) FROM clusters), 'bank', 'Deployment/' || n, 'app'
-                     FROM generate_series(1, 5100) AS n RETURNING id
+                     FROM generate_series(1, 5100) AS n RETURNING *
                  )
-                 INSERT INTO recommendations SELECT id, 99000, 0, 98000, 0, true, '', 1 FROM made";
+                 INSERT INTO recommendations SELECT id, 99000, 0, 98000, 0, true, '', 1, NULL, 0, namespace, workload, cluster_id
+                 FROM made";
     execute(&service, crowd).await;
 
     let page = service.page(Some(Query { page_size: 1, ..Query::default() }), &team("shop")).await.unwrap();
 
     assert_eq!(service.recommendations(&page, None).await.unwrap().items[0].workload, "Deployment/batch");
+}
+
+#[tokio::test]
+async fn a_search_of_findings_keeps_its_order_among_thousands_that_tie_and_behind_them() {
+    let service = service().await;
+    add_cluster(&service, "east").await;
+    service.index_listings(None).await.unwrap();
+    // The first 5,100 rank alike, and are stored against the order of their names.
+    let crowd = "INSERT INTO findings
+                 SELECT id, 'shop', 'RoleBinding', 'Map-' || 19999 - n, '', 'Unreferenced', '', NULL, (n < 5100)::integer, 0,
+                        false, 0, 0, NULL, '{}'
+                 FROM clusters, generate_series(0, 5200) AS n";
+    execute(&service, crowd).await;
+    for (search, expected) in [("map", ["Map-14900", "Map-14901"]), ("map-148", ["Map-14800", "Map-14801"])] {
+        let mut page_token = String::new();
+        for name in expected {
+            let query = Some(Query { search: search.into(), page_size: 1, page_token, ..Query::default() });
+            let request = ListFindingsRequest { query, ..Default::default() };
+            let listing = service.findings(request, &admin(), None).await.unwrap();
+            assert_eq!(listing.items[0].name, name);
+            page_token = listing.next_page_token;
+        }
+    }
 }
 
 async fn rank_indexes(service: &Service) -> Vec<String> {
