@@ -1,11 +1,64 @@
 //! Packs tables of numbers that change little from row to row. This is a stored format.
 //!
-//! A table is its number of rows, and then each column in turn. A column is its first number, and then the differences
-//! between its rows, in an exponential Golomb code whose order suits that column. A constant column has no differences.
+//! A table is its number of rows, and then each column in turn. A column is its first number, and then each row's distance
+//! from a moving average of the rows before, in an exponential Golomb code. Each column has the smoothing and the order
+//! that make it shortest. A constant column has no distances.
 
 use super::FormatError;
 
 const ORDER_BITS: u32 = 6;
+const SMOOTHING_BITS: u32 = 2;
+
+/// How one column is stored.
+#[derive(Clone, Copy)]
+struct Coding {
+    /// Each row moves the average by its distance, halved this many times. With 0, the average is the row before.
+    smoothing: u32,
+    order: u32,
+}
+
+impl Coding {
+    fn shortest(first: i64, rest: &[i64]) -> Self {
+        let mut shortest = Self { smoothing: 0, order: 0 };
+        let mut fewest_bits = usize::MAX;
+        for smoothing in 0..1 << SMOOTHING_BITS {
+            let mut counts_by_length = [0_usize; u64::BITS as usize + 1];
+            let mut longest = 0;
+            for length in distances(first, rest, smoothing).map(bit_length) {
+                counts_by_length[length as usize] += 1;
+                longest = longest.max(length);
+            }
+            for order in 0..longest {
+                let bits_at = |length: u32| counts_by_length[length as usize] * code_bits(length, order);
+                let bits: usize = (0..=longest).map(bits_at).sum();
+                if bits < fewest_bits {
+                    fewest_bits = bits;
+                    shortest = Self { smoothing, order };
+                }
+            }
+        }
+        shortest
+    }
+}
+
+fn moved(average: i64, distance: i64, smoothing: u32) -> i64 {
+    let half = (1 << smoothing) >> 1;
+    average.wrapping_add(distance.wrapping_add(half) >> smoothing)
+}
+
+fn distances(first: i64, rest: &[i64], smoothing: u32) -> impl Iterator<Item = u64> + '_ {
+    rest.iter().scan(first, move |average, number| {
+        let distance = number.wrapping_sub(*average);
+        *average = moved(*average, distance, smoothing);
+        Some(zigzag(distance))
+    })
+}
+
+/// How many bits [`Writer::code`] takes for a code of this length.
+fn code_bits(length: u32, order: u32) -> usize {
+    let excess = length.saturating_sub(order);
+    (excess + 1 + order + excess.saturating_sub(1)) as usize
+}
 
 fn zigzag(number: i64) -> u64 {
     ((number << 1) ^ (number >> 63)) as u64
@@ -37,20 +90,27 @@ impl Writer {
 
     pub fn table<const N: usize>(&mut self, rows: &[[i64; N]]) {
         self.code(rows.len() as u64, 0);
-        let Some(first) = rows.first() else { return };
-        for (column, number) in first.iter().enumerate() {
-            self.code(zigzag(*number), 0);
-            let differences = rows.windows(2).map(|pair| zigzag(pair[1][column].wrapping_sub(pair[0][column])));
-            let total_length: usize = differences.clone().map(|code| bit_length(code) as usize).sum();
-            self.bits(u64::from(total_length > 0), 1);
-            if total_length == 0 {
-                continue;
-            }
-            let order = (total_length / differences.len()).min(63) as u32;
-            self.bits(order.into(), ORDER_BITS);
-            for code in differences {
-                self.code(code, order);
-            }
+        let mut numbers = Vec::with_capacity(rows.len());
+        for column in 0..N {
+            numbers.clear();
+            numbers.extend(rows.iter().map(|row| row[column]));
+            self.column(&numbers);
+        }
+    }
+
+    fn column(&mut self, numbers: &[i64]) {
+        let Some((&first, rest)) = numbers.split_first() else { return };
+        self.code(zigzag(first), 0);
+        let varies = rest.iter().any(|number| *number != first);
+        self.bits(varies.into(), 1);
+        if !varies {
+            return;
+        }
+        let Coding { smoothing, order } = Coding::shortest(first, rest);
+        self.bits(smoothing.into(), SMOOTHING_BITS);
+        self.bits(order.into(), ORDER_BITS);
+        for distance in distances(first, rest, smoothing) {
+            self.code(distance, order);
         }
     }
 
@@ -99,17 +159,29 @@ impl<'a> Reader<'a> {
         let mut rows = vec![[0; N]; row_count as usize];
         let Some((first, rest)) = rows.split_first_mut() else { return Ok(rows) };
         for (column, first_number) in first.iter_mut().enumerate() {
-            let mut number = unzigzag(self.code(0)?);
-            *first_number = number;
-            let order = if self.bits(1)? == 1 { Some(self.bits(ORDER_BITS)? as u32) } else { None };
+            *first_number = unzigzag(self.code(0)?);
+            let mut average = *first_number;
+            let coding = self.coding()?;
             for row in rest.iter_mut() {
-                if let Some(order) = order {
-                    number = number.wrapping_add(unzigzag(self.code(order)?));
+                row[column] = average;
+                if let Some(Coding { smoothing, order }) = coding {
+                    let distance = unzigzag(self.code(order)?);
+                    row[column] = average.wrapping_add(distance);
+                    average = moved(average, distance, smoothing);
                 }
-                row[column] = number;
             }
         }
         Ok(rows)
+    }
+
+    /// A constant column has none.
+    fn coding(&mut self) -> Result<Option<Coding>, FormatError> {
+        if self.bits(1)? == 0 {
+            return Ok(None);
+        }
+        let smoothing = self.bits(SMOOTHING_BITS)? as u32;
+        let order = self.bits(ORDER_BITS)? as u32;
+        Ok(Some(Coding { smoothing, order }))
     }
 
     fn code(&mut self, order: u32) -> Result<u64, FormatError> {

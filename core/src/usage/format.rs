@@ -4,6 +4,9 @@
 
 use serde::{Serialize, de::DeserializeOwned};
 
+/// A checkpoint nearly always fits, so its buffer need not grow.
+const USUAL_MOST_BYTES: usize = 2048;
+
 #[derive(Debug, thiserror::Error)]
 pub enum FormatError {
     #[error("it has format version {0}, which another release wrote")]
@@ -13,7 +16,9 @@ pub enum FormatError {
 }
 
 pub(super) fn encode(version: u8, value: &impl Serialize) -> Vec<u8> {
-    postcard::to_extend(value, vec![version]).expect("plain numbers always serialise into a Vec")
+    let mut bytes = Vec::with_capacity(USUAL_MOST_BYTES);
+    bytes.push(version);
+    postcard::to_extend(value, bytes).expect("plain numbers always serialise into a Vec")
 }
 
 pub(super) fn decode<T: DeserializeOwned>(version: u8, bytes: &[u8]) -> Result<T, FormatError> {

@@ -116,7 +116,7 @@ impl CpuByMinute {
         self.sum() / f64::from(self.minutes().max(1))
     }
 
-    fn points(&self) -> Vec<Point> {
+    fn points(&self) -> impl Iterator<Item = Point> + use<> {
         spread::of_pod(self.mean().round() as u32, self.peak_millicores, self.minutes())
     }
 }

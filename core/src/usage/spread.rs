@@ -17,13 +17,14 @@ pub(crate) struct Point {
 }
 
 /// One pod's minutes: one at its peak, and the others at the level that gives its mean.
-pub(super) fn of_pod(mean: u32, peak: u32, minutes: u8) -> Vec<Point> {
+pub(super) fn of_pod(mean: u32, peak: u32, minutes: u8) -> impl Iterator<Item = Point> {
     let minutes = f32::from(minutes);
-    if minutes <= 1.0 || mean >= peak {
-        return vec![Point { millicores: peak, minutes }];
-    }
-    let others = (mean as f32 * minutes - peak as f32) / (minutes - 1.0);
-    vec![Point { millicores: others.round() as u32, minutes: minutes - 1.0 }, Point { millicores: peak, minutes: 1.0 }]
+    let others = (minutes > 1.0 && mean < peak).then(|| {
+        let millicores = (mean as f32 * minutes - peak as f32) / (minutes - 1.0);
+        Point { millicores: millicores.round() as u32, minutes: minutes - 1.0 }
+    });
+    let at_peak = Point { millicores: peak, minutes: if others.is_some() { 1.0 } else { minutes } };
+    others.into_iter().chain([at_peak])
 }
 
 /// Returns the least amount that at most `minutes_above` lie above, or 0 if all may. The points must be in rising order.
@@ -50,18 +51,25 @@ impl Slot {
     /// The slot's CPU samples, without those of starts, as nearly as the summary tells. A slot that has only peaks counts
     /// as one pod that stayed at its peak.
     pub(crate) fn cpu_points(&self) -> Vec<Point> {
+        let mut points = vec![];
+        self.push_cpu_points(&mut points);
+        points
+    }
+
+    pub(super) fn push_cpu_points(&self, points: &mut Vec<Point>) {
         if self.peak_millicores == 0 {
-            return vec![];
+            return;
         }
         let Some(replicas) = &self.replicas else {
             let minutes = if self.has_only_peaks() { MINUTES } else { self.minutes };
-            return of_pod(self.mean_millicores, self.peak_millicores, minutes);
+            points.extend(of_pod(self.mean_millicores, self.peak_millicores, minutes));
+            return;
         };
         let point = |(from, to): (&f32, &f32)| Point {
             millicores: interpolate(replicas, self.peak_millicores, (from + to) / 2.0),
             minutes: (to - from) * replicas.steady_pod_minutes as f32,
         };
-        EDGES.iter().zip(&EDGES[1..]).map(point).collect()
+        points.extend(EDGES.iter().zip(&EDGES[1..]).map(point));
     }
 }
 

@@ -66,8 +66,11 @@ impl<const N: usize> LastSlots<N> {
 
     /// Returns the percentile of all pods' samples in the newest slots.
     pub fn percentile_of_last(&self, slots: usize, rank: f32) -> u32 {
-        let newest = self.slots.iter().rev().take(slots);
-        let mut points: Vec<Point> = newest.flat_map(Slot::cpu_points).collect();
+        // A slot with one pod has two points.
+        let mut points = Vec::with_capacity(2 * slots);
+        for slot in self.slots.iter().rev().take(slots) {
+            slot.push_cpu_points(&mut points);
+        }
         spread::percentile(&mut points, rank)
     }
 }

@@ -73,17 +73,17 @@ fn the_present_formats_keep_their_bytes() {
     let whole = |pod, at, cpu_millicores| PodSample { pod: PodId(pod), ..sample("", at, 300, cpu_millicores) };
     let samples = vec![whole(7, 299, 10), whole(7, 899, 12), whole(8, 899, 50)];
     let block =
-        [3, 180, 80, 40, 11, 165, 193, 208, 137, 29, 196, 225, 65, 106, 84, 55, 154, 16, 4, 73, 192, 2, 144, 81, 5];
+        [3, 52, 129, 160, 76, 32, 10, 32, 116, 6, 27, 68, 4, 7, 41, 133, 106, 10, 13, 4, 65, 18, 176, 0, 100, 84, 1];
     assert_eq!(block_of(samples.clone()).encode(), block);
-    let details = [2, 12, 61, 72, 7, 36, 0, 90, 1, 64, 44, 2, 105, 145, 144, 9, 128, 0, 4];
+    let details = [2, 12, 29, 32, 13, 128, 4, 160, 21, 0, 196, 34, 144, 50, 36, 100, 2, 32, 0, 1];
     assert_eq!(Details::of(samples).encode(), details);
 }
 
 #[test]
-fn a_noisy_day_takes_about_two_kilobytes_at_most_even_with_thirty_replicas() {
+fn a_noisy_day_takes_under_two_kilobytes_even_with_thirty_replicas() {
     let mut random = fastrand::Rng::with_seed(1);
     // Four blocks of under 1,990 bytes fit in a page of PostgreSQL.
-    for (pods, most_bytes) in [(1, 1990), (3, 1990), (30, 2100)] {
+    for pods in [1, 3, 30] {
         let mut samples = vec![];
         for at in (29..DAY_SECONDS).step_by(30) {
             for pod in 1..=pods {
@@ -93,7 +93,7 @@ fn a_noisy_day_takes_about_two_kilobytes_at_most_even_with_thirty_replicas() {
             }
         }
         let bytes = block_of(samples).encode().len();
-        assert!(bytes < most_bytes, "{pods} pods take {bytes} bytes");
+        assert!(bytes < 1990, "{pods} pods take {bytes} bytes");
     }
 }
 
