@@ -145,12 +145,15 @@ mod tests {
     use shipshape_core::usage::SLOT_SECONDS;
 
     use super::*;
-    use crate::usage::series::tests::{key, sample};
+    use crate::usage::{
+        hold::tests::LEVELS,
+        series::tests::{key, sample},
+    };
 
     fn push(unsent: &Unsent, pace: Pace, key: SeriesKey, at: i64, millicores: u32) -> bool {
         let mut round = SeriesSet::default();
         round.add(key, vec![sample(1, at, millicores)]);
-        unsent.push(round, at, pace, |_| Some(RaiseLevels { cpu_millicores: Some(100), memory_bytes: Some(1) }))
+        unsent.push(round, at, pace, |_| Some(LEVELS))
     }
 
     #[tokio::test]

@@ -132,11 +132,12 @@ impl Hold {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::usage::series::tests::{key, sample};
 
-    const LEVELS: RaiseLevels = RaiseLevels { cpu_millicores: Some(100), memory_bytes: Some(1) };
+    pub const LEVELS: RaiseLevels =
+        RaiseLevels { cpu_millicores: Some(100), memory_bytes: Some(1), known_peak_bytes: Some(1) };
 
     /// The uploads after a round in which one pod used these millicores.
     fn uploads(hold: &mut Hold, pace: Pace, at: i64, millicores: u32) -> Vec<UsageRequest> {

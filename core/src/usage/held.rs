@@ -25,7 +25,8 @@ pub struct Held {
 pub struct Release {
     /// The samples of the slots that have ended. They are given only once.
     pub ended: Vec<PodSample>,
-    /// A copy of the samples so far, if they call for a raise or would give the series its first advice.
+    /// A copy of the samples so far, if they call for a raise, have a new peak of memory, or would give the series its
+    /// first advice.
     pub early: Vec<PodSample>,
     pub calls_for_raise: bool,
 }
@@ -44,14 +45,15 @@ impl Held {
         let has_new_samples = mem::take(&mut self.has_new_samples);
         condense(&mut self.samples);
 
-        let mut slots = self.samples.chunk_by(|a, b| a.slot_start() == b.slot_start());
-        let calls_for_raise = slots.any(|slot| {
-            let has_ended = slot[0].at < slot_start;
-            (has_new_samples || has_ended) && levels.are_exceeded_by(slot, has_ended)
-        });
         let ended_count = self.samples.partition_point(|sample| sample.at < slot_start);
         let ended: Vec<PodSample> = self.samples.drain(..ended_count).collect();
         self.samples.shrink_to_fit();
+        let exceeds_levels = |samples: &[PodSample], have_ended| {
+            let mut slots = samples.chunk_by(|a, b| a.slot_start() == b.slot_start());
+            slots.any(|slot| levels.are_exceeded_by(slot, have_ended))
+        };
+        let is_urgent = has_new_samples && exceeds_levels(&self.samples, false);
+        let calls_for_raise = is_urgent || exceeds_levels(&ended, true);
         if !ended.is_empty() {
             let is_in_parts = mem::take(&mut self.has_sent_early);
             self.slot_before = if is_in_parts || calls_for_raise { ended.clone() } else { vec![] };
@@ -59,8 +61,14 @@ impl Held {
             self.slot_before = vec![];
         }
 
-        let lacks_advice = has_new_samples && !self.samples.iter().all(|sample| levels.have_seen_the_like_of(sample));
-        let early = if calls_for_raise || lacks_advice { self.copy() } else { vec![] };
+        let is_news = has_new_samples && !self.samples.iter().all(|sample| levels.have_seen_the_like_of(sample));
+        let early = if is_urgent || is_news {
+            self.copy()
+        } else if calls_for_raise {
+            ended.clone()
+        } else {
+            vec![]
+        };
         Release { ended, early, calls_for_raise }
     }
 

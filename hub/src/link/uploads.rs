@@ -6,7 +6,10 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use shipshape_proto::v1::{RecordsRequest, RecordsResponse, ReportSurveyRequest, UsageRequest, UsageResponse};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 use tonic::Status;
 use uuid::Uuid;
 
@@ -46,10 +49,19 @@ impl RaiseLane {
         was_free.then(|| Place { lane: self, cluster_id })
     }
 
+    /// The whole fleet's slots end together. The raises that they call for form no line, or a surge would wait behind them.
+    async fn turn(&self, batch: &UsageRequest) -> Option<SemaphorePermit<'_>> {
+        let newest = batch.series.iter().flat_map(|series| &series.unix_seconds).max()?;
+        if batch.ended_before.is_some_and(|end| *newest < end.seconds) {
+            return self.turns.try_acquire().ok();
+        }
+        timeout(TURN_WITHIN, self.turns.acquire()).await.ok()?.ok()
+    }
+
     /// Returns false if the upload has to be queued after all. If a fault is the cause, the queue's loop will report it.
     async fn compact(&self, link: &Link, cluster_id: i32, batch: &UsageRequest) -> bool {
         let Some(_place) = self.enter(cluster_id) else { return false };
-        let Ok(_turn) = timeout(TURN_WITHIN, self.turns.acquire()).await else { return false };
+        let Some(_turn) = self.turn(batch).await else { return false };
         let now = jiff::Timestamp::now().as_second();
         let compacted = link.service.compact_at_once(cluster_id, batch, now, link.usage_retention).await;
         let Ok(Some(samples)) = compacted else { return false };
@@ -82,4 +94,35 @@ pub async fn store_survey(link: &Link, peer: &Peer, report: ReportSurveyRequest)
     let cluster = link.enrolled(peer).await?;
     let _turn = link.inventories.acquire().await;
     Ok(link.service.note_survey(cluster.id, outcome).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures::FutureExt;
+    use shipshape_proto::{Timestamp, v1::UsageSeries};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn in_a_full_lane_a_surge_waits_and_the_raise_of_an_ended_slot_does_not() {
+        let raise = |at| UsageRequest {
+            series: vec![UsageSeries { unix_seconds: vec![at], ..Default::default() }],
+            ended_before: Some(Timestamp { seconds: 300, nanos: 0 }),
+            ..Default::default()
+        };
+        let of_ended_slot = raise(299);
+        let surge = raise(329);
+        let lane = RaiseLane::default();
+        assert!(lane.turn(&of_ended_slot).await.is_some());
+
+        let others = lane.turns.acquire_many(RAISES_AT_ONCE as u32).await.unwrap();
+        assert!(matches!(lane.turn(&of_ended_slot).now_or_never(), Some(None)));
+        let mut waiting = pin!(lane.turn(&surge));
+        assert!(waiting.as_mut().now_or_never().is_none());
+
+        drop(others);
+        assert!(waiting.await.is_some());
+    }
 }

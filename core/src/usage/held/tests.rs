@@ -3,8 +3,12 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::usage::{Advice, DAY_SECONDS, Detail, Details, MEBIBYTE, PodId, Profile, Recommender, Sample};
 
-const LEVELS: Option<RaiseLevels> =
-    Some(RaiseLevels { cpu_millicores: Some(1000), memory_bytes: Some(500 * MEBIBYTE) });
+const LEVELS: Option<RaiseLevels> = levels(Some(1000), 500);
+
+const fn levels(cpu_millicores: Option<u32>, mebibytes: u64) -> Option<RaiseLevels> {
+    let bytes = Some(mebibytes * MEBIBYTE);
+    Some(RaiseLevels { cpu_millicores, memory_bytes: bytes, known_peak_bytes: bytes })
+}
 
 fn sample(pod: u32, at: i64, cpu_millicores: u32, mebibytes: u64) -> PodSample {
     PodSample::live(PodId(pod), 30, Sample { at, cpu_millicores, memory_bytes: mebibytes * MEBIBYTE })
@@ -47,14 +51,14 @@ fn a_surge_or_more_memory_calls_for_a_raise_and_a_start_or_one_hot_pod_of_many_d
 fn usage_just_over_the_request_calls_for_a_raise_when_its_slot_ends() {
     let mut held = Held::default();
     assert!(!round(&mut held, &[sample(1, 299, 1100, 1)], LEVELS).calls_for_raise);
-    let release = held.release(300, LEVELS);
+    let release = round(&mut held, &[sample(1, 329, 1100, 1)], LEVELS);
     assert!(release.calls_for_raise);
     assert_eq!(release.early, release.ended);
 }
 
 #[test]
 fn samples_go_at_once_until_each_resource_has_advice() {
-    let only_memory = Some(RaiseLevels { cpu_millicores: None, memory_bytes: Some(500 * MEBIBYTE) });
+    let only_memory = levels(None, 500);
     let mut held = Held::default();
     let table = [(29, 0, None, true), (59, 0, only_memory, false), (89, 5, only_memory, true), (119, 5, LEVELS, false)];
     for (at, millicores, levels, is_sent) in table {
@@ -67,7 +71,7 @@ fn samples_go_at_once_until_each_resource_has_advice() {
 #[test]
 fn a_copy_brings_the_slot_before_only_if_the_hub_has_had_part_of_it() {
     for (first_mebibytes, expected_times) in [(900, vec![299, 329]), (1, vec![329])] {
-        let higher = Some(RaiseLevels { cpu_millicores: Some(1000), memory_bytes: Some(1000 * MEBIBYTE) });
+        let higher = levels(Some(1000), 1000);
         let mut held = Held::default();
         round(&mut held, &[sample(1, 269, 1, first_mebibytes)], LEVELS);
         round(&mut held, &[sample(1, 299, 1, 1)], higher);
@@ -130,4 +134,30 @@ fn held_samples_give_the_same_advice_after_each_slot_and_cover_each_spike_at_onc
         assert_eq!(of_held_samples.advice(), of_every_sample.advice(), "slot {slot}");
     }
     assert!(early_uploads < slots / 50, "{early_uploads} uploads were early");
+}
+
+#[test]
+fn advice_goes_on_covering_the_memory_of_a_slot_that_is_lost_with_its_agent() {
+    let mut hub = Hub::default();
+    let mut slots = (0..).map(|slot| (slot + 1) * SLOT_SECONDS - 1);
+    let whole_slot = |at, mebibytes| vec![PodSample { seconds: 300, ..sample(1, at, 100, mebibytes) }];
+    // This early peak keeps the requests far above the later spike, until it leaves their windows.
+    hub.take(whole_slot(slots.next().unwrap(), 4000));
+    let mut pass_days = |hub: &mut Hub, days: usize| {
+        for at in slots.by_ref().take(days * 288) {
+            hub.take(whole_slot(at, 500));
+        }
+        slots.next().unwrap()
+    };
+    let at = pass_days(&mut hub, 6);
+    let levels = Some(hub.recommender.raise_levels());
+    assert_eq!(round(&mut Held::default(), &[sample(1, at, 100, 504)], levels), Release::default());
+
+    let release = round(&mut Held::default(), &[sample(1, at, 100, 900)], levels);
+    assert!(!release.calls_for_raise);
+    hub.take(release.early);
+
+    pass_days(&mut hub, 12);
+    let [steady, _] = hub.advice();
+    assert!((900..2000).contains(&(steady.memory_bytes.unwrap() / MEBIBYTE)), "{steady:?}");
 }

@@ -8,7 +8,10 @@ use super::{
 };
 use crate::usage::{Details, MEBIBYTE, PodSample, Profile, percentile};
 
-/// A level is `None` before the resource's first reading. The levels change only when one of the requests does.
+/// The known peak has this many significant bits, so it is at most a thirty-second above the true one.
+const PEAK_BITS: u32 = 6;
+
+/// A level is `None` before the resource's first reading. The levels change about as seldom as the requests do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RaiseLevels {
@@ -16,13 +19,17 @@ pub struct RaiseLevels {
     pub cpu_millicores: Option<u32>,
     /// The largest working set that leaves both profiles their margin.
     pub memory_bytes: Option<u64>,
+    /// The peak of the last day, rounded up by less than either profile's margin. A larger working set may call for no
+    /// raise, but it would keep the advice from falling, and so must not be lost with an agent.
+    pub known_peak_bytes: Option<u64>,
 }
 
 impl RaiseLevels {
-    /// Whether the recommender has had a reading of each resource that this sample measures.
+    /// Whether the recommender has had a reading of each resource that this sample measures, and about as much memory.
     pub(in crate::usage) fn have_seen_the_like_of(self, sample: &PodSample) -> bool {
         let has_steady_cpu = sample.cpu_millicores > 0 && !sample.is_starting;
-        self.memory_bytes.is_some() && (self.cpu_millicores.is_some() || !has_steady_cpu)
+        let is_memory_known = self.known_peak_bytes.is_some_and(|peak| sample.memory_bytes <= peak);
+        is_memory_known && (self.cpu_millicores.is_some() || !has_steady_cpu)
     }
 
     /// Whether the condensed samples of one slot call for a raise.
@@ -65,6 +72,13 @@ impl Recommender {
         RaiseLevels {
             cpu_millicores: self.has_cpu().then_some(cpu_millicores),
             memory_bytes: self.has_memory().then_some(memory_bytes),
+            known_peak_bytes: self.has_memory().then(|| self.known_peak_mebibytes().saturating_mul(MEBIBYTE)),
         }
+    }
+
+    fn known_peak_mebibytes(&self) -> u64 {
+        let peak = (self.current.memory_base(Profile::Tracking).recent as u64).max(1);
+        let step = 1 << (peak.ilog2() + 1).saturating_sub(PEAK_BITS);
+        peak.next_multiple_of(step)
     }
 }
