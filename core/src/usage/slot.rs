@@ -68,7 +68,7 @@ impl Slot {
     }
 
     /// Whether more of the slot's minutes may still get samples.
-    pub(super) fn is_partial(&self) -> bool {
+    pub fn is_partial(&self) -> bool {
         !self.has_only_peaks() && self.minutes < MINUTES
     }
 

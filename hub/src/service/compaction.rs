@@ -18,7 +18,7 @@ mod uploads;
 use std::{collections::BTreeSet, time::Duration};
 
 use prost::Message;
-use shipshape_core::usage::{Details, PodSample, Recommender, SLOT_SECONDS};
+use shipshape_core::usage::{PodSample, Recommender, SLOT_SECONDS};
 use shipshape_proto::v1::UsageRequest;
 use slots::Arrival;
 use store::{SlotKey, Store};
@@ -172,7 +172,7 @@ async fn store_samples(
     let mut arrivals = vec![];
     for series in &mut loaded {
         let uploaded = uploads.by_series.remove(&series.key()).unwrap_or_default();
-        arrivals.push(Arrival::new(series, Details::of(uploaded.samples), uploaded.ended_before));
+        arrivals.push(Arrival::new(series, uploaded));
     }
     let slots: Vec<SlotKey> = arrivals.iter().flat_map(Arrival::slots_to_store).collect();
     let mut store = Store::load(tx, &slots).await?;
@@ -182,7 +182,7 @@ async fn store_samples(
     for mut arrival in arrivals {
         let history_before = arrival.series().history();
         let mut checkout = store.check_out(&arrival.slots_to_store())?;
-        arrival.merge(&mut checkout, uploads.keep_detail_from);
+        arrival.merge(&mut checkout);
         store.check_in(&checkout);
         let awaits_rebuild = arrival.series().awaits_rebuild();
         if !awaits_rebuild && arrival.series().history() != history_before {

@@ -5,7 +5,7 @@ use shipshape_proto::v1::UsageRequest;
 
 use crate::service::{
     Service,
-    fixtures::{DAY, HOUR, MEBIBYTE, add_cluster, count, execute, ingest, now, upload_of_pod},
+    fixtures::{DAY, HOUR, MEBIBYTE, add_cluster, at, count, execute, ingest, now, upload_of_pod},
     retention::Retention,
     series::StoredHistory,
     testing::service,
@@ -72,6 +72,40 @@ async fn a_backfill_over_kubelets_counts_no_pod_twice_and_loses_none() {
     ingest(&service, cluster_id, backfill(noon, &["b", "c"])).await;
 
     assert_eq!(totals(&service).await, [Some(300); 12]);
+}
+
+#[tokio::test]
+async fn whole_slots_of_all_pods_need_no_detail_and_a_repeat_of_some_changes_nothing() {
+    let noon = yesterday_noon();
+    let from_prometheus = backfill(noon, &["a", "b", "c"]);
+    let from_kubelets = UsageRequest { reader_version: 0, ended_before: at(noon + HOUR), ..from_prometheus.clone() };
+    for upload in [from_prometheus, from_kubelets] {
+        let service = service().await;
+        let cluster_id = add_cluster(&service, "east").await;
+
+        ingest(&service, cluster_id, upload.clone()).await;
+        assert_eq!(count(&service, "usage_details").await, 0);
+
+        ingest(&service, cluster_id, upload).await;
+        ingest(&service, cluster_id, backfill(noon, &["a", "b"])).await;
+        assert_eq!(totals(&service).await, [Some(300); 12]);
+    }
+}
+
+#[tokio::test]
+async fn two_leaders_that_deliver_their_parts_of_a_slot_hours_apart_give_the_whole_slot() {
+    let service = service().await;
+    let cluster_id = add_cluster(&service, "east").await;
+    let noon = yesterday_noon();
+    let times = ticks(noon, 3 * HOUR);
+    let (of_old_leader, of_new_leader) = times.split_at(4);
+
+    for (times, ended_before) in [(of_new_leader, at(noon + 3 * HOUR)), (of_old_leader, None)] {
+        let series = ["a", "b"].into_iter().flat_map(|pod| upload_of_pod("web", pod, times, 100).series).collect();
+        ingest(&service, cluster_id, UsageRequest { series, ended_before, ..Default::default() }).await;
+    }
+
+    assert_eq!(slots(&service).await[0].pod_minutes(), 10);
 }
 
 #[tokio::test]

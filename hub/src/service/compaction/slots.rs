@@ -8,7 +8,10 @@ use std::{collections::BTreeSet, mem};
 
 use shipshape_core::usage::{Details, SLOT_SECONDS, Slot};
 
-use super::store::{Checkout, SlotKey};
+use super::{
+    store::{Checkout, SlotKey},
+    uploads::Uploaded,
+};
 use crate::service::series::Series;
 
 const SLOTS_AN_HOUR: i64 = 3600 / SLOT_SECONDS;
@@ -33,15 +36,19 @@ pub(super) struct Arrival<'a> {
     details: Details,
     /// The slots before this time will get no more samples.
     ended_before: Option<i64>,
+    /// See [`Uploaded::may_lack_pods`].
+    may_lack_pods: bool,
     stays_open: bool,
     /// A slot has changed that is too old for the recommender to take.
     needs_refold: bool,
 }
 
 impl<'a> Arrival<'a> {
-    pub fn new(series: &'a mut Series, details: Details, ended_before: Option<i64>) -> Self {
+    pub fn new(series: &'a mut Series, uploaded: Uploaded) -> Self {
+        let Uploaded { samples, ended_before, may_lack_pods } = uploaded;
+        let details = Details::of(samples);
         let stays_open = can_stay_open(series, &details);
-        Self { series, details, ended_before, stays_open, needs_refold: false }
+        Self { series, details, ended_before, may_lack_pods, stays_open, needs_refold: false }
     }
 
     pub fn series(&self) -> &Series {
@@ -62,15 +69,15 @@ impl<'a> Arrival<'a> {
         starts.into_iter().map(|start| SlotKey { series_id: self.series.row.id, start }).collect()
     }
 
-    /// `checkout` must hold [`Self::slots_to_store`]. The detail of slots before `keep_detail_from` is not kept.
-    pub fn merge(&mut self, checkout: &mut Checkout, keep_detail_from: i64) {
+    /// `checkout` must hold [`Self::slots_to_store`].
+    pub fn merge(&mut self, checkout: &mut Checkout) {
         self.series.row.last_sample = self.series.row.last_sample.max(self.details.newest());
         let slots = self.slots_to_store();
         if slots.is_empty() {
             self.merge_into_open_slots();
         }
         for slot in slots {
-            self.store(slot, checkout, keep_detail_from);
+            self.store(slot, checkout);
         }
         if let Some(end) = self.ended_before {
             self.series.recommender.end_slots_before(end);
@@ -89,7 +96,7 @@ impl<'a> Arrival<'a> {
         }
     }
 
-    fn store(&mut self, slot: SlotKey, checkout: &mut Checkout, keep_detail_from: i64) {
+    fn store(&mut self, slot: SlotKey, checkout: &mut Checkout) {
         let open_detail = self.series.open_slots.slots.remove(&slot.start);
         let was_open = open_detail.is_some();
         let mut detail = open_detail.unwrap_or_else(|| checkout.detail(slot));
@@ -105,8 +112,10 @@ impl<'a> Arrival<'a> {
         let is_open = self.series.row.last_sample.is_some_and(|newest| newest < slot.start + 2 * SLOT_SECONDS);
         if is_open {
             self.series.open_slots.slots.insert(slot.start, detail);
-        } else if slot.start >= keep_detail_from {
-            checkout.keep(slot, detail);
+        } else {
+            // The minutes that a slot lacks may be with the leader before.
+            let expects_more = self.may_lack_pods || merged.slot.is_partial();
+            checkout.keep(slot, detail, expects_more);
         }
     }
 

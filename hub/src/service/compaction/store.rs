@@ -120,10 +120,10 @@ impl Checkout {
         Some(merged)
     }
 
-    /// Keeps a closed slot's detail, unless its block already does.
-    pub fn keep(&mut self, slot: SlotKey, detail: Detail) {
+    /// Keeps a closed slot's detail if more samples may come for it, unless its block already does.
+    pub fn keep(&mut self, slot: SlotKey, detail: Detail, expects_more: bool) {
         let replaces_kept = self.details.get(&slot.details()).is_some_and(|kept| kept.slots.contains_key(&slot.start));
-        if replaces_kept || !detail.fits_in_block() {
+        if replaces_kept || (expects_more && !detail.fits_in_block()) {
             self.details.entry(slot.details()).or_default().slots.insert(slot.start, detail);
             self.changed_details.insert(slot.details());
         }

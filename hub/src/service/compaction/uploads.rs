@@ -14,13 +14,13 @@ pub(super) struct Uploaded {
     pub samples: Vec<PodSample>,
     /// The slots before this time will get no more samples.
     pub ended_before: Option<i64>,
+    /// The collector may see only one node, and others may bring the rest of these slots, however old they are.
+    pub may_lack_pods: bool,
 }
 
 pub(super) struct Uploads {
     pub by_series: BTreeMap<SeriesKey, Uploaded>,
     pub startups: StartupsBySeries,
-    /// The detail of earlier slots need not be kept.
-    pub keep_detail_from: i64,
     accepted_times: Range<i64>,
 }
 
@@ -29,18 +29,14 @@ impl Uploads {
         Self {
             by_series: BTreeMap::new(),
             startups: BTreeMap::new(),
-            // A reader of Prometheus sends every pod of a past slot in one upload.
-            keep_detail_from: now - series::DETAIL_KEPT_FOR.as_secs() as i64,
             accepted_times: series::accepted_times(now, retention),
         }
     }
 
     /// Leaves out what is from the future, and the samples that are too old.
     pub fn add(&mut self, batch: &UsageRequest) {
-        if batch.reader_version == 0 && !batch.series.is_empty() {
-            // These are from kubelets, and another collector may bring the rest of their slots, however old those are.
-            self.keep_detail_from = i64::MIN;
-        }
+        // Only a collector that sees the whole cluster reads Prometheus, or says that a slot has ended.
+        let may_lack_pods = batch.reader_version == 0 && batch.ended_before.is_none();
         for sent in &batch.series {
             let mut accepted = samples_of(sent).filter(|sample| self.accepted_times.contains(&sample.at)).peekable();
             if accepted.peek().is_none() {
@@ -49,6 +45,7 @@ impl Uploads {
             let key = series::storable_key(&sent.namespace, &sent.workload, &sent.container);
             let uploaded = self.by_series.entry(key).or_default();
             uploaded.samples.extend(accepted);
+            uploaded.may_lack_pods |= may_lack_pods;
             uploaded.ended_before = uploaded.ended_before.max(batch.ended_before.map(|end| end.seconds));
         }
         // However old a start is, it may be the container's latest.
