@@ -14,3 +14,8 @@ ALTER TABLE series SET (fillfactor = 50, toast_tuple_target = 4000);
 -- Blocks and detail are packed already.
 ALTER TABLE usage_blocks SET (toast_tuple_target = 4000);
 ALTER TABLE usage_details SET (toast_tuple_target = 4000);
+
+-- The Unix second at which a start-up need falls, however many samples come. `ages_at` is never later.
+ALTER TABLE workloads ADD startup_falls_at bigint;
+-- A list of names. If it is not null, the advice depends on no other nodes than these.
+ALTER TABLE workloads ADD decisive_nodes jsonb;

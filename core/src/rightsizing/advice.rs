@@ -33,6 +33,9 @@ pub struct Advice {
     /// A change to some node could change a fit.
     #[serde(skip)]
     pub depends_on_nodes: bool,
+    /// If this is given, only a change to one of these nodes could.
+    #[serde(skip)]
+    pub decisive_nodes: Option<Box<[String]>>,
     /// This repeats the workload's.
     #[serde(skip_serializing_if = "is_default")]
     pub node_capacity: Option<Load>,

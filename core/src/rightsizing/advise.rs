@@ -12,7 +12,7 @@ use super::{
     Advice, Age, Autoscaling, Brief, ContainerAdvice, Fit, History, Reserved, Terms, Workload,
     axis::{Move, ONE_CPU, Pair, round_up, round_up_to_cpus},
     column::Constraint,
-    fit::new_pod_room,
+    fit::{decisive_nodes, new_pod_room},
     forecast::{Forecast, Forecaster, OverQuota},
 };
 use crate::{
@@ -73,12 +73,15 @@ pub fn advise(name: &str, workload: &Workload, history: impl Fn(&str) -> Option<
     }
     advice.is_worth_adjusting =
         advice.containers.iter().any(gains_by_adjusting) && workload.autoscalers.iter().all(Autoscaling::is_adjustable);
-    let some_pod_grows = any_pod_grows(workload, steady_load)
-        || any_pod_grows(workload, tracking_load)
-        || (sizes_new_pods && !new_pod_load.fits_in(template_load));
+    let larger_new_pod = (sizes_new_pods && !new_pod_load.fits_in(template_load)).then_some(new_pod_load);
+    let some_pod_grows =
+        any_pod_grows(workload, steady_load) || any_pod_grows(workload, tracking_load) || larger_new_pod.is_some();
     advice.depends_on_nodes = !advice.containers.is_empty() && (nodes.is_empty() || some_pod_grows);
     advice.steady_fit = Fit::of(name, workload, steady_load, nodes);
     advice.tracking_fit = Fit::of(name, workload, tracking_load, nodes);
+    if advice.depends_on_nodes && advice.steady_fit == Fit::Fits && advice.tracking_fit == Fit::Fits {
+        advice.decisive_nodes = decisive_nodes(name, workload, larger_new_pod, nodes);
+    }
     advice
 }
 

@@ -106,6 +106,24 @@ pub(super) fn new_pod_room(
     (!wanted.fits_in(room)).then_some(room)
 }
 
+/// For a workload whose pods all fit, returns the nodes that show this, and that a new pod would have room. Nothing that
+/// happens to another node can change either. Returns `None` if any node may matter.
+pub(super) fn decisive_nodes(
+    name: &str,
+    workload: &Workload,
+    larger_new_pod: Option<Load>,
+    nodes: &Nodes,
+) -> Option<Box<[String]>> {
+    if workload.placed.is_empty() {
+        return None;
+    }
+    let mut decisive: Vec<String> = workload.placed.keys().map(ToString::to_string).collect();
+    if let Some(wanted) = larger_new_pod.filter(|_| !is_daemon_set(name)) {
+        decisive.push(nodes.that_would_take(&workload.placement, wanted)?.into());
+    }
+    Some(decisive.into())
+}
+
 /// Returns the capacity of the nodes where the workload last ran, if their group has scaled to zero.
 fn capacity_of_absent_nodes(workload: &Workload, eligible: &[&str], nodes: &Nodes) -> Option<Load> {
     let capacity = workload.node_capacity.filter(|_| workload.placed.is_empty())?;

@@ -43,6 +43,9 @@ pub enum Age {
 }
 
 impl Age {
+    /// A sample's age changes this many seconds after it was taken.
+    pub const CHANGES_AFTER: [i64; 2] = [HOUR_SECONDS + 1, DAY_SECONDS + 1];
+
     fn from_seconds(seconds: i64) -> Self {
         if seconds > DAY_SECONDS {
             Self::OverADay
@@ -55,7 +58,7 @@ impl Age {
 
     /// Returns when the age next changes, given the time of the newest sample. All times are Unix seconds.
     pub fn changes_at(sampled: i64, now: i64) -> Option<i64> {
-        let changes = [HOUR_SECONDS, DAY_SECONDS].map(|limit| sampled + limit + 1);
+        let changes = Self::CHANGES_AFTER.map(|seconds| sampled + seconds);
         changes.into_iter().find(|at| *at > now)
     }
 }

@@ -67,6 +67,13 @@ impl Startups {
         self.needs.iter().find(|need| need.at >= window_start).map(|need| need.millicores.into())
     }
 
+    /// Returns when the need falls if there is no further start. Times are Unix seconds.
+    pub fn falls_at(&self, now: i64) -> Option<i64> {
+        let window_start = self.window_start(now);
+        let need = self.needs.iter().find(|need| need.at >= window_start)?;
+        (need.at < self.latest_in_full?).then(|| need.at + WINDOW_SECONDS + 1)
+    }
+
     fn window_start(&self, now: i64) -> i64 {
         self.latest_in_full.map_or(i64::MIN, |latest| latest.min(now - WINDOW_SECONDS))
     }
@@ -98,6 +105,7 @@ mod tests {
         assert_eq!(Startups::default().need(0), None);
         let startups = Startups::default().with(5, 300, false).with(0, 900, false).with(3, 100, false);
         assert_eq!([14, 15, 400].map(|day| startups.need(day * DAY)), [Some(900), Some(300), Some(300)]);
+        assert_eq!([14 * DAY, 14 * DAY + 1].map(|now| startups.falls_at(now)), [Some(14 * DAY + 1), None]);
     }
 
     #[test]

@@ -63,13 +63,17 @@ pub async fn catch_up(executor: impl PgExecutor<'_>) -> sqlx::Result<()> {
              RETURNING namespace, workload
          )
          INSERT INTO outdated_advice (cluster_id, namespace, name)
-         SELECT c.id, changed.namespace, changed.workload
-         FROM (SELECT * FROM ended UNION SELECT * FROM begun) changed CROSS JOIN clusters c
-         -- The limit keeps this a look-up by primary key, and so a pass with no change reads no workload.
+         SELECT present.id, changed.namespace, changed.workload
+         FROM (SELECT * FROM ended UNION SELECT * FROM begun) changed
+         -- The offsets keep this a look-up by primary key, and so a pass with no change reads no cluster or workload.
          CROSS JOIN LATERAL (
-             SELECT FROM workloads w
-             WHERE (w.cluster_id, w.namespace, w.name) = (c.id, changed.namespace, changed.workload) AND w.gone_at IS NULL
-             LIMIT 1
+             SELECT c.id FROM clusters c WHERE EXISTS (
+                 SELECT FROM workloads w
+                 WHERE (w.cluster_id, w.namespace, w.name) = (c.id, changed.namespace, changed.workload)
+                   AND w.gone_at IS NULL
+                 OFFSET 0
+             )
+             OFFSET 0
          ) present"
     )
     .execute(executor)

@@ -24,20 +24,19 @@ use shipshape_core::{
 use shipshape_crds::pod_resources::{Amounts, ResourceName};
 use shipshape_proto::v1::{self, AdviceResponse, Described};
 
-use super::{Service, findings, harms, savings, series::Series};
+use super::{Service, findings, harms, series::Series};
 use crate::{
     db::{
         self, PgConnection,
         advice::{NewAdvice, NewRecommendation},
         inventory::WorkloadKey,
+        series::SeriesRow,
     },
     error::CallResult,
 };
 
 /// This bounds both the memory of a pass and the size of a response.
 const WORKLOADS_AT_ONCE: usize = 1000;
-/// With a pass about every 15 s, that is enough for five million workloads an hour.
-const AGED_AT_ONCE: i64 = 20_000;
 
 /// Identifies this build of the hub, because another build may give other advice for the same facts. A hub that cannot
 /// read its own executable counts as a new build.
@@ -53,7 +52,6 @@ pub(super) struct ObservedWorkload {
     pub facts: Workload,
     series: Vec<Series>,
     last_capacity: Option<LastCapacity>,
-    /// It is loaded only for a workload that has an HPA.
     adoptions: Adoptions,
 }
 
@@ -75,34 +73,36 @@ pub(super) struct AdvisedContainer<'a> {
 }
 
 impl ObservedWorkload {
-    /// If a newer agent sent facts that this hub cannot read, the workload has no containers, and so gets no advice.
     pub async fn load(connection: &mut PgConnection, cluster_id: i32, keys: &[WorkloadKey]) -> sqlx::Result<Vec<Self>> {
-        let workload_rows = db::inventory::find_workloads(&mut *connection, cluster_id, keys).await?;
         let series_rows = db::series::of_workloads(&mut *connection, cluster_id, keys).await?;
+        Self::load_with_series(connection, cluster_id, keys, series_rows).await
+    }
+
+    /// If a newer agent sent facts that this hub cannot read, the workload has no containers, and so gets no advice.
+    async fn load_with_series(
+        connection: &mut PgConnection,
+        cluster_id: i32,
+        keys: &[WorkloadKey],
+        series_rows: Vec<SeriesRow>,
+    ) -> sqlx::Result<Vec<Self>> {
+        let workload_rows = db::inventory::find_workloads(&mut *connection, cluster_id, keys).await?;
         let mut series_by_workload = BTreeMap::<WorkloadKey, Vec<Series>>::new();
         for series in Series::open_all(&mut *connection, series_rows).await? {
             series_by_workload.entry(series.workload()).or_default().push(series);
         }
         let mut harms_by_workload = harms::load_elsewhere(&mut *connection, cluster_id, keys).await?;
-        let mut described = Vec::with_capacity(workload_rows.len());
+        let mut workloads = Vec::with_capacity(workload_rows.len());
         for row in workload_rows {
-            let facts: Workload = serde_json::from_str(&row.facts).unwrap_or_default();
-            described.push((WorkloadKey { namespace: row.namespace, name: row.name }, facts, row.last_capacity));
-        }
-        let scaled = described.iter().filter(|(_, facts, _)| !facts.autoscalers.is_empty());
-        let scaled: Vec<WorkloadKey> = scaled.map(|(key, ..)| key.clone()).collect();
-        let mut adoptions_by_workload = savings::load_adoptions(connection, cluster_id, &scaled).await?;
-        let mut workloads = Vec::with_capacity(described.len());
-        for (key, facts, last_capacity) in described {
+            let key = WorkloadKey { namespace: row.namespace, name: row.name };
             let harmed_elsewhere = harms_by_workload.remove(&key).unwrap_or_default();
             let mut workload = Self {
                 facts: Workload { harmed_elsewhere, ..Workload::default() },
                 series: series_by_workload.remove(&key).unwrap_or_default(),
-                last_capacity: last_capacity.and_then(|json| serde_json::from_str(&json).ok()),
-                adoptions: adoptions_by_workload.remove(&key).unwrap_or_default(),
+                last_capacity: row.last_capacity.and_then(|json| serde_json::from_str(&json).ok()),
+                adoptions: row.adoptions.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default(),
                 key,
             };
-            workload.redescribe(facts);
+            workload.redescribe(serde_json::from_str(&row.facts).unwrap_or_default());
             workloads.push(workload);
         }
         Ok(workloads)
@@ -149,7 +149,12 @@ impl ObservedWorkload {
 
     /// When the advice will change if no more samples come, in Unix seconds.
     fn ages_at(&self, now: i64) -> Option<i64> {
-        self.series.iter().filter_map(|series| Age::changes_at(series.row.last_sample?, now)).min()
+        let changes = self.series.iter().filter_map(|series| Age::changes_at(series.row.last_sample?, now));
+        changes.chain(self.startup_falls_at(now)).min()
+    }
+
+    fn startup_falls_at(&self, now: i64) -> Option<i64> {
+        self.series.iter().filter_map(|series| series.startups.falls_at(now)).min()
     }
 }
 
@@ -167,6 +172,7 @@ impl AdvisedContainer<'_> {
         };
         NewRecommendation {
             series_id: self.series.row.id,
+            workload: self.workload.key.clone(),
             cpu_reserved: container.requested.cpu as f64,
             // `requested` counts thousandths of a byte.
             memory_reserved: container.requested.memory as f64 / 1000.0,
@@ -257,7 +263,9 @@ pub(super) async fn renew(tx: &mut PgConnection, cluster_id: i32, keys: BTreeSet
     let now = jiff::Timestamp::now().as_second();
     let keys = Vec::from_iter(keys);
     for keys in keys.chunks(WORKLOADS_AT_ONCE) {
-        let workloads = ObservedWorkload::load(tx, cluster_id, keys).await?;
+        let series_rows = db::series::of_workloads(&mut *tx, cluster_id, keys).await?;
+        let series_ids: Vec<i64> = series_rows.iter().map(|row| row.id).collect();
+        let workloads = ObservedWorkload::load_with_series(tx, cluster_id, keys, series_rows).await?;
         let mut advice_rows = Vec::with_capacity(workloads.len());
         let mut listing_rows = vec![];
         let mut size_findings = vec![];
@@ -267,7 +275,9 @@ pub(super) async fn renew(tx: &mut PgConnection, cluster_id: i32, keys: BTreeSet
                 workload: &workload.key,
                 json: serde_json::json!(advice).to_string(),
                 depends_on_nodes: advice.depends_on_nodes,
+                decisive_nodes: advice.decisive_nodes.as_ref().map(|names| serde_json::json!(names)),
                 ages_at: workload.ages_at(now),
+                startup_falls_at: workload.startup_falls_at(now),
                 last_capacity: workload.last_capacity.as_ref().map(|last| serde_json::json!(last).to_string()),
             });
             listing_rows.extend(workload.advised_containers(&advice).map(|container| container.listing_row()));
@@ -275,10 +285,25 @@ pub(super) async fn renew(tx: &mut PgConnection, cluster_id: i32, keys: BTreeSet
                 .extend(workload.advised_containers(&advice).flat_map(|container| findings::of_size(&container)));
         }
         db::advice::save(&mut *tx, cluster_id, &advice_rows, *BUILD).await?;
-        db::advice::replace_recommendations(&mut *tx, cluster_id, keys, &listing_rows).await?;
-        findings::replace_sizes(tx, cluster_id, keys, &size_findings).await?;
+        replace_recommendations(tx, cluster_id, &series_ids, &listing_rows).await?;
+        findings::replace_sizes(tx, cluster_id, &series_ids, &size_findings).await?;
     }
     Ok(())
+}
+
+/// Makes `rows` the only recommendations of these series.
+async fn replace_recommendations(
+    tx: &mut PgConnection,
+    cluster_id: i32,
+    series_ids: &[i64],
+    rows: &[NewRecommendation],
+) -> sqlx::Result<()> {
+    let listed: BTreeSet<i64> = rows.iter().map(|row| row.series_id).collect();
+    let unlisted: Vec<i64> = series_ids.iter().copied().filter(|id| !listed.contains(id)).collect();
+    if !unlisted.is_empty() {
+        db::advice::remove_recommendations(&mut *tx, &unlisted).await?;
+    }
+    db::advice::save_recommendations(tx, cluster_id, rows).await
 }
 
 /// The advice for each of these descriptions. It is empty for a workload of which the hub has yet to hear.
@@ -326,20 +351,36 @@ impl Service {
         Ok(advice)
     }
 
-    /// Renews advice that is an hour old, since its samples may have stopped coming. The transactions are short, because
-    /// a raise waits for the cluster's lock.
+    /// Renews the advice of workloads whose samples have stopped coming, or whose start-up need has fallen.
+    ///
+    /// One cluster's failure does not hold up the others that are due with it. The first error is returned.
     pub async fn age_advice(&self) -> sqlx::Result<()> {
         let now = jiff::Timestamp::now().as_second();
-        for aged in db::advice::aged(&self.pool, now, AGED_AT_ONCE).await? {
-            for workloads in aged.workloads.chunks(WORKLOADS_AT_ONCE) {
-                let mut tx = self.pool.begin().await?;
-                if db::series::try_lock_cluster(&mut *tx, aged.cluster_id).await? {
-                    renew(&mut tx, aged.cluster_id, workloads.iter().cloned().collect()).await?;
-                }
-                tx.commit().await?;
+        loop {
+            let due =
+                db::advice::postpone_ageing(&self.pool, now, &Age::CHANGES_AFTER, WORKLOADS_AT_ONCE as i64).await?;
+            let has_more = due.len() == WORKLOADS_AT_ONCE;
+            let mut aged = BTreeMap::<i32, BTreeSet<WorkloadKey>>::new();
+            for workload in due.into_iter().filter(|workload| !workload.is_postponed) {
+                let key = WorkloadKey { namespace: workload.namespace, name: workload.name };
+                aged.entry(workload.cluster_id).or_default().insert(key);
+            }
+            let mut result = Ok(());
+            for (cluster_id, workloads) in aged {
+                let renewed = self.renew_advice(cluster_id, workloads).await;
+                result = result.and(renewed);
+            }
+            if result.is_err() || !has_more {
+                return result;
             }
         }
-        Ok(())
+    }
+
+    async fn renew_advice(&self, cluster_id: i32, workloads: BTreeSet<WorkloadKey>) -> sqlx::Result<()> {
+        let mut tx = self.pool.begin().await?;
+        db::series::lock_cluster(&mut *tx, cluster_id).await?;
+        renew(&mut tx, cluster_id, workloads).await?;
+        tx.commit().await
     }
 
     /// The next batch of advice for an agent that has everything up to the serial `after`.

@@ -80,6 +80,7 @@ pub async fn has_lapsed(executor: impl PgExecutor<'_>, cluster_id: i32) -> sqlx:
     .await
 }
 
+/// The offset keeps this a look-up of each key.
 pub async fn rates_of_workloads(
     executor: impl PgExecutor<'_>,
     cluster: &str,
@@ -88,9 +89,10 @@ pub async fn rates_of_workloads(
     sqlx::query_as!(
         RateRow,
         r#"SELECT r.account_id AS "account_id!", r.cpu AS "cpu!", r.memory AS "memory!"
-           FROM saving_accounts a JOIN unnest($2::text[], $3::text[]) AS t (namespace, workload) USING (namespace, workload)
-           JOIN saving_rates r ON r.account_id = a.id
-           WHERE a.cluster = $1 AND a.workload <> ''"#,
+           FROM unnest($2::text[], $3::text[]) AS t (namespace, workload), LATERAL (
+               SELECT account_id, cpu, memory FROM saving_accounts a JOIN saving_rates ON account_id = a.id
+               WHERE (a.cluster, a.namespace, a.workload) = ($1, t.namespace, t.workload) AND a.workload <> '' OFFSET 0
+           ) r"#,
         cluster,
         column(keys, |key| &key.namespace) as _,
         column(keys, |key| &key.name) as _,
@@ -110,7 +112,7 @@ pub async fn settle(
         "WITH settled AS (
              SELECT r.*, least($3::float8, saving_horizon(c.last_contact)) AS until
              FROM saving_rates r JOIN clusters c ON c.id = r.cluster_id
-             WHERE r.cluster_id = $1 AND ($2::uuid[] IS NULL OR r.account_id = ANY($2))
+             WHERE r.account_id = ANY(coalesce($2::uuid[], ARRAY(SELECT account_id FROM saving_rates WHERE cluster_id = $1)))
          ), restarted AS (
              UPDATE saving_rates r SET since = greatest(r.since, $3) FROM settled s WHERE r.account_id = s.account_id
          )

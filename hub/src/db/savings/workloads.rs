@@ -17,7 +17,7 @@ pub async fn cluster_name(executor: impl PgExecutor<'_>, cluster_id: i32) -> sql
     sqlx::query_scalar!("SELECT name FROM clusters WHERE id = $1", cluster_id).fetch_one(executor).await
 }
 
-/// This includes the workloads that have lately gone.
+/// This includes the workloads that have lately gone. The offset keeps it a look-up of each key.
 pub async fn find(
     executor: impl PgExecutor<'_>,
     cluster_id: i32,
@@ -25,9 +25,10 @@ pub async fn find(
 ) -> sqlx::Result<Vec<KnownWorkload>> {
     sqlx::query_as!(
         KnownWorkload,
-        r#"SELECT namespace AS "namespace!", name AS "name!", facts AS "facts!", adoptions
-           FROM workloads JOIN unnest($2::text[], $3::text[]) AS t (namespace, name) USING (namespace, name)
-           WHERE cluster_id = $1"#,
+        r#"SELECT w.namespace AS "namespace!", w.name AS "name!", facts AS "facts!", adoptions
+           FROM unnest($2::text[], $3::text[]) AS t (namespace, name), LATERAL (
+               SELECT * FROM workloads WHERE (cluster_id, namespace, name) = ($1, t.namespace, t.name) OFFSET 0
+           ) w"#,
         cluster_id,
         column(keys, |key| &key.namespace) as _,
         column(keys, |key| &key.name) as _,

@@ -1,10 +1,13 @@
 use serde_json::{Value, json};
 use shipshape_core::rightsizing::{Advice, Age};
 use shipshape_crds::rightsizing::Mode;
-use shipshape_proto::v1::Described;
+use shipshape_proto::v1::{AdviceRequest, Described};
 
 use crate::service::{
-    fixtures::{HOUR, add_cluster, cluster_with_usage, count, deployment, describe, execute, recommendations},
+    fixtures::{
+        DAY, HOUR, add_cluster, cluster_with_usage, count, deployment, describe, execute, ingest, note_inventory, now,
+        recommendations, upload,
+    },
     testing::service,
 };
 
@@ -56,6 +59,51 @@ async fn advice_ages_when_samples_stop() {
     let response = service.advice_after(cluster_id, 0).await.unwrap();
     let advice: Advice = serde_json::from_str(&response.advice[0].json).unwrap();
     assert_eq!(advice.containers[0].age, Age::OverAnHour);
+}
+
+#[tokio::test]
+async fn advice_is_not_made_again_while_samples_come_unless_a_start_up_need_has_fallen() {
+    let service = service().await;
+    let cluster_id = cluster_with_usage(&service).await;
+    // A container that was removed long ago has done all its ageing.
+    let removed = format!("{cluster_id}, 'shop', 'Deployment/web', 'removed', {}", now() - 9 * DAY);
+    let columns = "cluster_id, namespace, workload, container, last_sample";
+    execute(&service, &format!("INSERT INTO series ({columns}) VALUES ({removed})")).await;
+    let an_hour_on = format!("UPDATE workloads SET advice = 'kept', ages_at = {}", now() - 1);
+
+    execute(&service, &an_hour_on).await;
+    service.age_advice().await.unwrap();
+    let postponed = "workloads WHERE advice = 'kept' AND ages_at = (SELECT max(last_sample) + 3601 FROM series)";
+    assert_eq!(count(&service, postponed).await, 1);
+
+    execute(&service, &format!("{an_hour_on}, startup_falls_at = {}", now() - 1)).await;
+    service.age_advice().await.unwrap();
+    assert_eq!(count(&service, "workloads WHERE advice <> 'kept' AND startup_falls_at IS NULL").await, 1);
+}
+
+#[tokio::test]
+async fn a_node_renews_growing_advice_only_if_the_pod_runs_there_or_has_no_room() {
+    let service = service().await;
+    let cluster_id = add_cluster(&service, "east").await;
+    let mut web = deployment("web", 1, json!({}));
+    let mut facts: Value = serde_json::from_str(&web.json).unwrap();
+    facts["placed"] = json!({"own": facts["load"]});
+    web.json = facts.to_string();
+    describe(&service, cluster_id, vec![web]).await;
+    ingest(&service, cluster_id, upload("web", &[now()], 2000)).await;
+    let is_renewed_by = async |node: &str, free_millicores: u32| {
+        execute(&service, "UPDATE workloads SET advice = 'kept'").await;
+        let json = json!({"allocatable": {"cpu": free_millicores, "memory": 1_u64 << 50}}).to_string();
+        let nodes = vec![Described { name: node.into(), json, ..Default::default() }];
+        note_inventory(&service, cluster_id, AdviceRequest { nodes, ..Default::default() }).await;
+        count(&service, "workloads WHERE advice = 'kept'").await == 0
+    };
+
+    assert!(is_renewed_by("own", 8000).await);
+    assert!(!is_renewed_by("other", 100).await);
+    assert!(is_renewed_by("own", 100).await);
+    assert!(is_renewed_by("other", 8000).await);
+    assert_eq!(recommendations(&service).await[0].fit, "Elsewhere");
 }
 
 #[tokio::test]

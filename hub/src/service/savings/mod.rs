@@ -13,7 +13,7 @@ mod workloads;
 pub(super) use harms::{note_kills, note_rollbacks};
 pub use report::SavingsCensus;
 pub(super) use storage::note_freed_volumes;
-pub(super) use workloads::{load_adoptions, note_workloads};
+pub(super) use workloads::note_workloads;
 
 use crate::db::{self, PgConnection, savings::ledger};
 

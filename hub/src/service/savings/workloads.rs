@@ -71,18 +71,6 @@ impl Observed {
     }
 }
 
-pub async fn load_adoptions(
-    connection: &mut PgConnection,
-    cluster_id: i32,
-    keys: &[WorkloadKey],
-) -> sqlx::Result<BTreeMap<WorkloadKey, Adoptions>> {
-    if keys.is_empty() {
-        return Ok(BTreeMap::new());
-    }
-    let workloads = Observed::load(connection, cluster_id, keys).await?;
-    Ok(workloads.into_iter().map(|(key, workload)| (key, workload.adoptions)).collect())
-}
-
 struct Entry {
     account: Account,
     rate: RateRow,
