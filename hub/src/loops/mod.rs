@@ -9,6 +9,7 @@ use std::{
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     link::Sessions,
@@ -26,9 +27,10 @@ const RECONNECTED_AFTER: Duration = Duration::from_secs(16);
 const COMPACTION_REST_FACTOR: u32 = 2;
 const LONGEST_COMPACTION_REST: Duration = Duration::from_secs(30);
 const LOOK_FOR_BACKFILL_EVERY: Duration = Duration::from_millis(250);
-/// With two, the hub computes for one cluster while PostgreSQL works on the other.
-const CLUSTERS_WITH_ENDED_SLOTS_AT_ONCE: usize = 2;
+/// A small cluster's pass is some twenty round trips and a commit, and so spends most of its time waiting.
+const CLUSTERS_WITH_ENDED_SLOTS_AT_ONCE: usize = 4;
 
+#[derive(Clone)]
 pub struct Loops {
     pub service: Service,
     pub sessions: Arc<Sessions>,
@@ -41,10 +43,12 @@ pub struct Loops {
 impl Loops {
     pub async fn run(&self) -> Infallible {
         let Self { service, notifier, .. } = self;
-        let listening_since = Mutex::new(None::<Instant>);
+        let listening_since = Arc::new(Mutex::new(None::<Instant>));
+        // A halt passes through the listener, and must not wait while another loop computes.
+        let listener = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_listening(listening_since.clone())));
         let is_settled = || listening_since.lock().is_some_and(|since| since.elapsed() > RECONNECTED_AFTER);
         tokio::select! {
-            never = every(SECOND, "listen for changes", || self.listen(&listening_since)) => never,
+            Err(failure) = listener => std::panic::resume_unwind(failure.into_panic()),
             never = every(SECOND / 2, "review rollouts", || self.review_rollouts(is_settled())) => never,
             never = every(2 * SECOND, "look for troubles", || notifier.look_for_troubles(is_settled())) => never,
             never = every(2 * SECOND, "gather digests", || notifier.gather_digests(is_settled())) => never,
@@ -61,6 +65,10 @@ impl Loops {
             never = every(600 * SECOND, "index listings", || service.index_listings(self.prices.as_ref())) => never,
             never = every(600 * SECOND, "expire history", || service.expire(self.retention)) => never,
         }
+    }
+
+    async fn keep_listening(self, listening_since: Arc<Mutex<Option<Instant>>>) -> Infallible {
+        every(SECOND, "listen for changes", || self.listen(&listening_since)).await
     }
 
     /// Passes the database's changes on to the sessions, and ends them all if the listener is lost.
