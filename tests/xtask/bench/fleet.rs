@@ -124,7 +124,7 @@ impl Fleet {
         fleet.warm_recommenders()?;
         fleet.connect_the_rest()?;
         poll_until("the listings' sums are made", size.fixed_seconds(5, 1), || {
-            Ok(fleet.count_rows("stale_sums")? == 0)
+            Ok(fleet.count_rows("unmerged_changes")? == 0)
         })?;
         progress("vacuuming");
         fleet.database.sql("VACUUM ANALYZE; CHECKPOINT")?;

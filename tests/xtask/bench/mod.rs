@@ -242,6 +242,8 @@ pub fn run(flags: &Flags) -> Result<()> {
     ensure!(flags.scale > 0.0 && flags.scale <= 100.0, "--scale must be above 0, and at most 100");
     if flags.scale > size::MAX_TRIAL_SCALE {
         shipshape_lab::reuse::forbid();
+    } else {
+        wait::be_as_patient_as_a_trial();
     }
     crate::signals::watch()?;
     shipshape_transport::crypto();

@@ -18,6 +18,7 @@ use super::{
 };
 
 const READS: usize = 9;
+const DETAILS_SECONDS: i64 = 2 * 86_400;
 const MOST_KILOBYTES: f64 = 40.0;
 const USAGE_TABLES: &str = "usage_blocks,usage_details,usage_batches,series";
 
@@ -51,7 +52,7 @@ pub fn backfill(size: &Size) -> Result<Vec<Figure>> {
     ])
 }
 
-/// The hub keeps each pod's own share of the last two days, so the disk grows with the number of replicas.
+/// The summaries of several replicas differ more than those of one, and so take more room.
 pub fn with_replicas(size: &Size) -> Result<Vec<Figure>> {
     let until = Timestamp::now().as_second();
     let histories = histories(size, until, 300)?;
@@ -63,15 +64,32 @@ pub fn with_replicas(size: &Size) -> Result<Vec<Figure>> {
         let replicated: Vec<_> = histories.iter().map(|history| usage::with_replicas(history, replicas)).collect();
         fleet.agents[0].upload(usage::backfill(&replicated, until));
         fleet.await_compacted(POLL_INTERVAL)?;
-        ensure!(fleet.count_rows("usage_details")? > 0, "the hub has kept no pod's share");
         let kilobytes = kilobytes_on_disk(&fleet, USAGE_TABLES)? / fortnights;
-        let of_pods = kilobytes_on_disk(&fleet, "usage_details")? / fortnights;
         let work = format!("A container's 14 days on disk, with {replicas} replicas");
         figures.push(Figure::new(work, kilobytes, Unit::Kilobytes).at_most(MOST_KILOBYTES));
-        figures.push(Figure::new("Of that, each pod's share of the last two days", of_pods, Unit::Kilobytes));
-        fleet.database.sql("SET client_min_messages = warning; TRUNCATE series, usage_batches CASCADE")?;
+        forget_usage(&fleet)?;
+
+        let of_pods = kilobytes_of_details(&fleet, &replicated, until)? / histories.len() as f64;
+        figures.push(Figure::new("More with an agent DaemonSet, for each pod's share", of_pods, Unit::Kilobytes));
+        forget_usage(&fleet)?;
     }
     Ok(figures)
+}
+
+/// The replicas of an agent DaemonSet may deliver one slot hours apart, so the hub keeps each pod's share for two days.
+fn kilobytes_of_details(fleet: &Fleet, histories: &[Vec<PodSample>], until: i64) -> Result<f64> {
+    let recent = |history: &Vec<PodSample>| usage::between(history, until - DETAILS_SECONDS, until).to_vec();
+    let recent: Vec<_> = histories.iter().map(recent).collect();
+    let from_kubelets = |upload| UsageRequest { reader_version: 0, ..upload };
+    fleet.agents[0].upload(usage::backfill(&recent, until).into_iter().map(from_kubelets).collect());
+    fleet.await_compacted(POLL_INTERVAL)?;
+    ensure!(fleet.count_rows("usage_details")? > 0, "the hub has kept no pod's share");
+    kilobytes_on_disk(fleet, "usage_details")
+}
+
+fn forget_usage(fleet: &Fleet) -> Result<()> {
+    fleet.database.sql("SET client_min_messages = warning; TRUNCATE series, usage_batches CASCADE")?;
+    Ok(())
 }
 
 fn one_cluster(size: &Size, containers: usize) -> Result<Fleet> {

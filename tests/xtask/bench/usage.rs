@@ -199,7 +199,7 @@ pub fn backfill(histories: &[Vec<PodSample>], until: i64) -> Vec<UsageRequest> {
     requests
 }
 
-fn between(sorted: &[PodSample], start: i64, end: i64) -> &[PodSample] {
+pub fn between(sorted: &[PodSample], start: i64, end: i64) -> &[PodSample] {
     let from = sorted.partition_point(|sample| sample.at < start);
     let to = sorted.partition_point(|sample| sample.at < end);
     &sorted[from..to]
