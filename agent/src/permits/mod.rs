@@ -256,7 +256,7 @@ impl Permits {
 
     /// A deletion has waited this long for the hub to store its archive, so later permits are taken that much earlier.
     pub fn allow_for_upload(&self, took: Duration) {
-        self.deletions.state.lock().wallet.allow_for_upload(took, self.started.elapsed());
+        self.deletions.state.lock().wallet.allow_for_upload(took);
     }
 
     /// Waits until the permit's slot opens, if it has one.

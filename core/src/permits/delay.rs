@@ -33,15 +33,25 @@ impl Delay {
         if took > self.allowance {
             self.raise(took, wait);
         } else {
-            let most_for_jitter = (took * JITTER_FACTOR).max(JITTER);
-            self.allowance = (self.allowance * 19 / 20).clamp(took, most_for_jitter);
+            self.lower(took);
         }
+    }
+
+    /// Like [`Self::note`], but allows for the whole of a slow wait at once.
+    pub fn note_in_full(&mut self, took: Duration) {
+        self.allowance = self.allowance.max(took);
+        self.lower(took);
     }
 
     /// Notes a wait that cost a permit, because the allowance was `short_by` too small.
     pub fn note_miss(&mut self, wait: Range<Duration>, short_by: Duration) {
         let took = wait.end.saturating_sub(wait.start);
         self.raise(took.max(self.allowance + short_by), wait);
+    }
+
+    fn lower(&mut self, took: Duration) {
+        let most_for_jitter = (took * JITTER_FACTOR).max(JITTER);
+        self.allowance = (self.allowance * 19 / 20).clamp(took, most_for_jitter);
     }
 
     fn raise(&mut self, wanted: Duration, wait: Range<Duration>) {
@@ -82,6 +92,15 @@ mod tests {
     fn lasting_slowness_is_learnt_in_three_waits_and_forgotten_after_one() {
         assert_eq!(after(&[3000, 3000, 3000]), Duration::from_secs(3));
         assert_eq!(after(&[3000, 3000, 3000, 2]), JITTER);
+    }
+
+    #[test]
+    fn a_wait_that_is_noted_in_full_is_learnt_and_forgotten_at_once() {
+        let mut delay = Delay::default();
+        delay.note_in_full(Duration::from_secs(1));
+        assert_eq!(delay.allowance(), Duration::from_secs(1));
+        delay.note_in_full(Duration::from_millis(2));
+        assert_eq!(delay.allowance(), JITTER);
     }
 
     #[test]

@@ -74,9 +74,9 @@ impl Wallet {
         (JOURNAL_TIME + self.upload.allowance()).min(MAX_LEAD)
     }
 
-    /// Notes that a call has waited this long for the hub to store its intent.
-    pub fn allow_for_upload(&mut self, took: Duration, now: Duration) {
-        self.upload.note(now.saturating_sub(took)..now);
+    /// Notes that a call has waited this long for the hub to store its intent. That widens no slot, so it counts in full.
+    pub fn allow_for_upload(&mut self, took: Duration) {
+        self.upload.note_in_full(took);
     }
 
     /// Returns when a request may next be sent, or `None` while a request is unanswered or slots are left.
