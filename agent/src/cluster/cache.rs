@@ -1,9 +1,6 @@
 //! Keeps a projection of every object of one kind.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashSet, sync::Arc};
 
 use parking_lot::{Mutex, MutexGuard};
 use shipshape_core::{
@@ -12,7 +9,7 @@ use shipshape_core::{
 };
 use tokio::sync::watch;
 
-use super::{Cursor, Observer, Subscription, WatchFailed, WatchFailure, Watches};
+use super::{Cursor, Objects, Observer, Subscription, WatchFailed, WatchFailure, Watches};
 
 pub struct Cache<T> {
     inner: Arc<Inner<T>>,
@@ -20,13 +17,13 @@ pub struct Cache<T> {
 }
 
 pub struct Contents<T> {
-    pub objects: BTreeMap<ObjectKey, T>,
+    pub objects: Objects<T>,
     /// A whole list has been seen, and the watch has not failed since. An action also needs [`super::Inputs`].
     pub current: bool,
     /// Why the watch is failing, if it is.
     pub error: Option<String>,
-    /// The objects that the list in progress has shown, if one is in progress.
-    seen: Option<HashSet<ObjectKey>>,
+    /// The objects that the list in progress has yet to show.
+    unseen: HashSet<ObjectKey>,
     tap: Option<Tap<T>>,
     index: Option<Arc<dyn Index<T>>>,
 }
@@ -75,8 +72,14 @@ struct Inner<T> {
 impl<T: PartialEq + Send + 'static> Cache<T> {
     /// `changed` is signalled when a projection changes, when a list ends, and when the watch fails.
     pub fn new(watches: &Watches, resource: &Resource, project: fn(&Object) -> T, changed: watch::Sender<()>) -> Self {
-        let contents =
-            Contents { objects: BTreeMap::new(), current: false, error: None, seen: None, tap: None, index: None };
+        let contents = Contents {
+            objects: Objects::default(),
+            current: false,
+            error: None,
+            unseen: HashSet::new(),
+            tap: None,
+            index: None,
+        };
         let inner = Arc::new(Inner { project, contents: Mutex::new(contents), changed });
         Self { _subscription: watches.subscribe(resource, &inner), inner }
     }
@@ -141,16 +144,15 @@ impl<T> Inner<T> {
 
 impl<T: PartialEq + Send> Observer for Inner<T> {
     fn begin_list(&self) {
-        self.contents.lock().seen = Some(HashSet::new());
+        let mut contents = self.contents.lock();
+        contents.unseen = contents.objects.keys().cloned().collect();
     }
 
     fn upsert(&self, object: &Object) {
         let key = object.key();
         let projection = (self.project)(object);
         self.update(|contents| {
-            if let Some(seen) = &mut contents.seen {
-                seen.insert(key.clone());
-            }
+            contents.unseen.remove(&key);
             let earlier = contents.objects.get(&key);
             if let Some(tap) = &contents.tap {
                 tap(&key, earlier, &projection);
@@ -183,9 +185,10 @@ impl<T: PartialEq + Send> Observer for Inner<T> {
 
     fn end_list(&self) {
         self.update(|contents| {
-            let seen = contents.seen.take().unwrap_or_default();
-            for (key, gone) in contents.objects.extract_if(.., |key, _| !seen.contains(key)) {
-                if let Some(index) = &contents.index {
+            for key in std::mem::take(&mut contents.unseen) {
+                if let Some(gone) = contents.objects.remove(&key)
+                    && let Some(index) = &contents.index
+                {
                     index.remove(&key, &gone);
                 }
             }

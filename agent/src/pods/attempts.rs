@@ -165,7 +165,7 @@ struct Attempt {
     policy: Arc<Policy>,
     under_way: Option<Action>,
     /// The disruption from which the workload has yet to recover.
-    disruption: Option<Disruption>,
+    disruption: Option<Box<Disruption>>,
     /// When the next change may start. This is `None` once that time has come.
     not_before: Option<Instant>,
     last_ended: Instant,
@@ -239,7 +239,7 @@ impl Attempts {
     }
 
     fn may_start(&self, subject: &Subject, due: DueStep) -> bool {
-        let mut disruptions = self.by_subject.values().filter_map(|attempt| attempt.disruption.as_ref());
+        let mut disruptions = self.by_subject.values().filter_map(|attempt| attempt.disruption.as_deref());
         self.by_subject.get(subject).is_none_or(Attempt::is_ready)
             && self.has_room_for(due.is_raise())
             && !(due.is_disruptive() && disruptions.any(|other| due.clashes_with(other)))
@@ -347,11 +347,9 @@ impl Attempt {
         if is_first_visit && predates_attempt {
             self.successes = 0;
         }
-        self.disruption = due.is_disruptive().then(|| Disruption {
-            method: step.method,
-            key: key.clone(),
-            pod: pod.clone(),
-            replicas: survey.live_replicas(&key.namespace, pod),
+        self.disruption = due.is_disruptive().then(|| {
+            let replicas = survey.live_replicas(&key.namespace, pod);
+            Box::new(Disruption { method: step.method, key: key.clone(), pod: pod.clone(), replicas })
         });
         self.under_way = Some(action);
         self.wanted = Some(step.wanted.clone());

@@ -3,7 +3,7 @@
 //! The watch of pods notes each kill as it delivers it, with the container's size then. The kill's workload may take a
 //! lookup, so it is found afterwards, when the pod may have gone.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use shipshape_core::{
     object::ObjectKey,
@@ -13,7 +13,7 @@ use shipshape_core::{
 use shipshape_crds::pod_resources::ResourceName;
 use shipshape_proto::v1::OomKill;
 
-use crate::cluster::Owners;
+use crate::cluster::{Objects, Owners};
 
 /// Beyond this many in a queue, the oldest kills are dropped. The hub will hear anyway of a container that keeps being killed.
 const MOST_QUEUED: usize = 2000;
@@ -72,7 +72,7 @@ impl Kills {
     }
 
     /// Makes each kill whose workload is known ready for the hub.
-    pub fn attribute(&mut self, nodes: &BTreeMap<ObjectKey, Node>, owners: &Owners) {
+    pub fn attribute(&mut self, nodes: &Objects<Node>, owners: &Owners) {
         for sighting in std::mem::take(&mut self.unattributed) {
             let Some(workload) = owners.workload_above(&sighting.kill.namespace, &sighting.owner) else {
                 self.unattributed.push_back(sighting);
@@ -143,7 +143,7 @@ mod tests {
             kills.note(&key(), earlier.as_ref(), &pod);
             earlier = Some(pod);
         }
-        kills.attribute(&BTreeMap::new(), &Owners::default());
+        kills.attribute(&Objects::default(), &Owners::default());
         let limits: Vec<_> = kills.unacknowledged().iter().map(|kill| kill.limit_bytes).collect();
         assert_eq!(limits, [Some(100), Some(200)]);
     }
@@ -157,7 +157,7 @@ mod tests {
             let owners = Owners::default();
             let mut kills = Kills::default();
             kills.note(&key(), None, &killed_pod("Job", "only", 100));
-            kills.attribute(&BTreeMap::new(), &owners);
+            kills.attribute(&Objects::default(), &owners);
             assert!(kills.unacknowledged().is_empty());
 
             let answer = async {
@@ -168,7 +168,7 @@ mod tests {
                 }
             };
             tokio::join!(owners.look_up_all(&api, kills.unknown_owners(&owners)), answer);
-            kills.attribute(&BTreeMap::new(), &owners);
+            kills.attribute(&Objects::default(), &owners);
             assert_eq!(kills.unacknowledged()[0].workload, workload);
         }
     }

@@ -1,11 +1,6 @@
 //! Shows each workload's advice as a Recommendation, and undoes any other change to its status.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    convert::Infallible,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -20,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::{
     advice_cache::{AdviceByWorkload, AdviceCache},
-    cluster::{self, Api, ApiError, Cache, Lease, TimeSlice, Watches, path},
+    cluster::{self, Api, ApiError, Cache, Lease, Objects, TimeSlice, Watches, path},
     config::Config,
 };
 
@@ -167,11 +162,7 @@ pub async fn keep_resources(context: &Context, watches: &Watches) -> Infallible 
 }
 
 /// The writes that make the stored Recommendations match the advice.
-async fn plan_writes(
-    advice: AdviceByWorkload,
-    mut stored: BTreeMap<ObjectKey, Stored>,
-    digests: &mut Digests,
-) -> Vec<Write> {
+async fn plan_writes(advice: AdviceByWorkload, mut stored: Objects<Stored>, digests: &mut Digests) -> Vec<Write> {
     digests.retain(|workload, (source, _)| advice.get(workload).is_some_and(|advice| Arc::ptr_eq(advice, source)));
     let mut writes = vec![];
     let mut slice = TimeSlice::begin();
@@ -190,8 +181,9 @@ async fn plan_writes(
         };
         writes.push(Write { key, operation });
     }
-    for (key, Stored { resource_version, .. }) in stored {
-        writes.push(Write { key, operation: Operation::Delete { resource_version } });
+    for (key, unwanted) in &stored {
+        let operation = Operation::Delete { resource_version: unwanted.resource_version.clone() };
+        writes.push(Write { key: key.clone(), operation });
     }
     writes
 }

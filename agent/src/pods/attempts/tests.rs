@@ -111,7 +111,10 @@ impl Scene {
     }
 
     fn edit_pod(&self, name: &str, edit: impl FnOnce(&mut Pod)) {
-        edit(self.pods.read().objects.get_mut(&key(name)).unwrap());
+        let mut pods = self.pods.read();
+        let mut pod = pods.objects.remove(&key(name)).unwrap();
+        edit(&mut pod);
+        pods.objects.insert(key(name), pod);
     }
 
     /// Does what a pass does for one pod.
@@ -119,7 +122,7 @@ impl Scene {
         let survey = survey(&self.pods);
         self.attempts.review(std::slice::from_ref(&self.policy), &survey);
         let key = key(name);
-        let due = DueStep { policy: &self.policy, key: &key, pod: &survey.pods.objects[&key], step };
+        let due = DueStep { policy: &self.policy, key: &key, pod: survey.pods.objects.get(&key).unwrap(), step };
         let mut has_started = false;
         let delay = self.attempts.try_now(due, &survey, || {
             has_started = true;

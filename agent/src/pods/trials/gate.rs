@@ -1,6 +1,9 @@
 //! Lets a pod be lowered only when it is its turn for a trial. Raises do not wait.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use compact_str::CompactString;
 use shipshape_core::{
@@ -140,7 +143,7 @@ impl Sizer {
             return Allowance::Wait(TrialWait::OwnTrial);
         }
         let reserved = self.trials.slots.in_namespace(&key.namespace);
-        let count_others = |on_trial: &mut dyn Iterator<Item = &OnTrial>| {
+        let count_others = |on_trial: &mut dyn Iterator<Item = &Arc<OnTrial>>| {
             let uids: HashSet<&str> = on_trial.map(|other| other.uid.as_str()).filter(|uid| *uid != pod.uid).collect();
             uids.len()
         };
@@ -153,7 +156,7 @@ impl Sizer {
             passed: passed.filter(|(size, _)| !wanted.is_below(size)).map(|(_, count)| count).sum(),
         };
         let on_trial_under = |budget: &DisruptionBudget| {
-            let on_trial = findings.on_trial_in(&key.namespace).chain(&reserved);
+            let on_trial = findings.on_trial_near(&key.namespace, budget).iter().chain(&reserved);
             count_others(&mut on_trial.filter(|other| budget.covers(&other.labels)))
         };
         self.with_budgets(candidate, |covering| trial::allowance(pod.vitals.ready, peers, covering, on_trial_under))

@@ -1,7 +1,7 @@
 //! Judges every lowered pod, and brings the records up to date. Neither the hub nor a halt has a say in this.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     sync::Arc,
 };
 
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use shipshape_core::{
     object::ObjectKey,
     pods::{Lowered, Node, Pod, Sizes, Stage},
-    trial::{Finding, Harm, Symptom, Watch},
+    trial::{DisruptionBudget, Finding, Harm, Symptom, Watch},
 };
 use shipshape_crds::{PolicyKey, Spec};
 
@@ -29,7 +29,9 @@ use crate::{
 #[derive(Default)]
 pub struct Findings {
     /// By workload.
-    pub on_trial: BTreeMap<ObjectKey, Vec<OnTrial>>,
+    pub on_trial: HashMap<ObjectKey, Vec<Arc<OnTrial>>>,
+    /// The same pods, by their namespace and each value of their labels. The empty value has all of a namespace's.
+    by_label_value: HashMap<ObjectKey, Vec<Arc<OnTrial>>>,
     /// The sizes at which each workload's pods have passed, each with the number of pods.
     pub passed: HashMap<ObjectKey, Vec<(Sizes, usize)>>,
     /// The UIDs of the pods that show harm.
@@ -122,10 +124,18 @@ struct LoweredPod<'a> {
 }
 
 impl Findings {
-    pub fn on_trial_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a OnTrial> {
-        let first = ObjectKey { namespace: namespace.into(), name: "".into() };
-        let workloads = self.on_trial.range(first..).take_while(move |(workload, _)| workload.namespace == namespace);
-        workloads.flat_map(|(_, pods)| pods)
+    /// The pods on trial that the budget may cover. One may come twice.
+    pub fn on_trial_near(&self, namespace: &str, budget: &DisruptionBudget) -> &[Arc<OnTrial>] {
+        let key = ObjectKey { namespace: namespace.into(), name: budget.required_value().unwrap_or_default().into() };
+        self.by_label_value.get(&key).map_or(&[], Vec::as_slice)
+    }
+
+    fn add_on_trial(&mut self, pod: Arc<OnTrial>) {
+        for value in pod.labels.iter().map(|(_, value)| value).chain([""]) {
+            let key = ObjectKey { namespace: pod.key.namespace.clone(), name: value.into() };
+            self.by_label_value.entry(key).or_default().push(pod.clone());
+        }
+        self.on_trial.entry(pod.workload.clone()).or_default().push(pod);
     }
 
     fn add_passed(&mut self, workload: &ObjectKey, size: Sizes) {
@@ -198,7 +208,7 @@ impl Sizer {
             Finding::Unproven => {
                 findings.is_provisional = true;
                 if has_trial {
-                    findings.on_trial.entry(workload.clone()).or_default().push(OnTrial::new(key, pod, workload));
+                    findings.add_on_trial(OnTrial::new(key, pod, workload));
                 }
             }
             Finding::Passed => {
@@ -300,5 +310,33 @@ impl Sizer {
 
     pub(in crate::pods) fn shows_harm(&self, pod: &Pod) -> bool {
         self.trials.findings.lock().harmed.contains(&pod.uid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use shipshape_core::object::Object;
+
+    use super::*;
+
+    #[test]
+    fn a_budget_finds_each_pod_on_trial_that_it_covers_in_its_own_namespace() {
+        let mut findings = Findings::default();
+        for (namespace, app) in [("team", "web"), ("team", "db"), ("other", "web")] {
+            let uid = format!("{namespace}/{app}");
+            let pod = Object(json!({"metadata": {"namespace": namespace, "uid": uid, "labels": {"app": app}}}));
+            findings.add_on_trial(OnTrial::new(&pod.key(), &Pod::of(&pod), &pod.key()));
+        }
+        let table = [
+            (json!({"matchLabels": {"app": "web"}}), vec!["team/web"]),
+            (json!({"matchExpressions": [{"key": "app", "operator": "Exists"}]}), vec!["team/web", "team/db"]),
+            (json!({}), vec!["team/web", "team/db"]),
+        ];
+        for (selector, expected) in table {
+            let budget = DisruptionBudget::of(&Object(json!({"spec": {"selector": selector}})));
+            let found: Vec<&str> = findings.on_trial_near("team", &budget).iter().map(|pod| &*pod.uid).collect();
+            assert_eq!(found, expected, "{selector}");
+        }
     }
 }

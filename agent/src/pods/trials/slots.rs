@@ -16,7 +16,6 @@ use crate::cluster::Contents;
 const SHOWS_WITHIN: Duration = Duration::from_secs(30);
 
 /// A pod that takes up one of the places for trials.
-#[derive(Clone)]
 pub struct OnTrial {
     pub key: ObjectKey,
     pub uid: String,
@@ -25,13 +24,14 @@ pub struct OnTrial {
 }
 
 impl OnTrial {
-    pub fn new(key: &ObjectKey, pod: &Pod, workload: &ObjectKey) -> Self {
-        Self { key: key.clone(), uid: pod.uid.clone(), workload: workload.clone(), labels: pod.labels.clone() }
+    pub fn new(key: &ObjectKey, pod: &Pod, workload: &ObjectKey) -> Arc<Self> {
+        let labels = pod.labels.clone();
+        Arc::new(Self { key: key.clone(), uid: pod.uid.clone(), workload: workload.clone(), labels })
     }
 }
 
 struct Reservation {
-    pod: OnTrial,
+    pod: Arc<OnTrial>,
     made: Timestamp,
     /// When the change succeeded.
     changed: Option<Instant>,
@@ -54,7 +54,7 @@ impl Slots {
         Slot { slots: self.clone(), uid: pod.uid.clone() }
     }
 
-    pub(super) fn in_namespace(&self, namespace: &str) -> Vec<OnTrial> {
+    pub(super) fn in_namespace(&self, namespace: &str) -> Vec<Arc<OnTrial>> {
         let reservations = self.0.lock();
         let pods = reservations.values().map(|reservation| &reservation.pod);
         pods.filter(|pod| pod.key.namespace == namespace).cloned().collect()
