@@ -128,7 +128,8 @@ impl Run {
         let inputs = cancel.run_until_cancelled(self.prove_inputs(claimed)).await.ok_or(NotDone::Dropped)??;
         let mut lineage = self.lineage(claimed)?;
         let mut judged = self.confirm(claimed)?;
-        let finalizer_patch = if rule.needs_body() {
+        let lacks_body = rule.needs_body() && judged.body.is_none();
+        let finalizer_patch = if lacks_body || rule.reads_body() {
             let object = self.due_body(&mut judged).await?;
             // Reading the body may have taken a request.
             lineage = self.lineage(claimed)?;

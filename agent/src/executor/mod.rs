@@ -135,7 +135,8 @@ impl Executor {
     {
         let cancel = CancellationToken::new();
         let guard = cancel.clone().drop_guard();
-        let task = self.tasks.spawn(act(cancel).in_current_span());
+        // An action's future is large, and each wrapper on the way to its task would copy it.
+        let task = self.tasks.spawn(Box::pin(act(cancel)).in_current_span());
         Box::pin(async move {
             let _guard = guard;
             task.await.unwrap_or_else(|error| Err(NotDone::Failed(error.to_string())))

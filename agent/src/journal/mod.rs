@@ -41,8 +41,9 @@ const LINGER: Duration = Duration::from_millis(8);
 /// No call waits for an outcome, so one waits this long for an intent whose commit it can share. The outcomes of
 /// objects that fell due together then cost one sync, which comes after the last of their calls.
 const OUTCOMES_WAIT: Duration = Duration::from_millis(25);
-/// With this many writes waiting, lingering any longer would leave the API server with nothing to do.
-const ENOUGH_WRITES: usize = 24;
+/// Half of a backlog's writes are outcomes, so these hold up 24 of a policy's 50 deletions. Lingering any longer would
+/// leave the API server with nothing to do.
+const ENOUGH_WRITES: usize = 48;
 /// A batch stops at this size, so that it fits a message whatever its last entry.
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_ENTRIES: usize = 500;

@@ -131,8 +131,14 @@ impl Rule {
 
     /// Whether a deletion needs the whole object, and not just its name and version.
     pub fn needs_body(&self) -> bool {
+        self.archives() || self.reads_body()
+    }
+
+    /// Whether a deletion must look into the object again. An expression that uses the time may no longer hold, and the
+    /// object may lack its finalizer. An archive only copies the text.
+    pub fn reads_body(&self) -> bool {
         let is_timed = self.spec.conditions.expression.as_ref().is_some_and(|expression| expression.uses_now());
-        is_timed || self.archives() || self.finalizer().is_some()
+        is_timed || self.finalizer().is_some()
     }
 }
 

@@ -406,3 +406,22 @@ fn what_has_an_owner_or_is_kubernetes_or_helms_own_is_referenced_and_one_without
     );
     assert_verdicts("retain: {newest: 1, groupBy: spec.app}", &[("{}", "spec.app is missing")]);
 }
+
+#[test]
+fn a_deletion_reads_the_object_again_only_for_a_timed_expression_or_a_finalizer() {
+    let table = [
+        ("{}", "{}", false),
+        ("{expression: \"object.metadata.name == 'a'\"}", "{}", false),
+        ("{expression: 'timestamp(object.metadata.creationTimestamp) < now'}", "{}", true),
+        ("{}", "{finalizer: example.com/backup}", true),
+    ];
+    for (conditions, behavior, reads_body) in table {
+        let spec = format!(
+            "{{targetResource: {{apiVersion: v1, kind: ConfigMap}}, ttl: {{secondsAfterCreation: 1}},
+              conditions: {conditions}, behavior: {behavior}}}"
+        );
+        let rule = Rule { spec: yaml(&spec), ..rule(1) };
+        assert!(rule.needs_body());
+        assert_eq!(rule.reads_body(), reads_body, "{spec}");
+    }
+}
