@@ -213,10 +213,11 @@ spec:
               conditions:
                 type: array
                 items:
+                  description: One aspect of the resource's state.
                   type: object
                   properties:
                     type:
-                      description: The condition's name, which is Ready, Reconciling or Stalled.
+                      description: The condition's name, such as Ready.
                       type: string
                     status:
                       description: Whether the condition holds, as True, False or Unknown.

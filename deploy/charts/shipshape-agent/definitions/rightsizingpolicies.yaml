@@ -335,20 +335,20 @@ spec:
               conditions:
                 type: array
                 items:
-                  description: One aspect of the policy's state.
+                  description: One aspect of the resource's state.
                   type: object
                   properties:
                     type:
                       description: The condition's name, such as Ready.
                       type: string
                     status:
-                      description: Whether the condition holds, as True or False.
+                      description: Whether the condition holds, as True, False or Unknown.
                       type: string
                     reason:
-                      description: The phase that led to this status.
+                      description: The cause, in one word.
                       type: string
                     message:
-                      description: The cause, in words.
+                      description: The cause, and what to do about it.
                       type: string
                     observedGeneration:
                       description: The metadata.generation that this condition describes.
