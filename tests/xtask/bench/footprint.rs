@@ -64,7 +64,8 @@ pub fn objects(size: &Size) -> Result<Vec<Figure>> {
     let change_work = format!("One object's change, under {many} policies");
     let baseline = format!("under {few}");
     Ok(vec![
-        Figure::new("Agent's memory, idle", idle_memory, Unit::Megabytes).at_most(24.2),
+        Figure::new("Agent's memory, idle", idle_memory.resident, Unit::Megabytes).at_most(24.2),
+        Figure::new("Of that, what is not the program's file", idle_memory.anonymous, Unit::Megabytes),
         Figure::new(peak_work, peak_memory, Unit::Megabytes).at_most(77.8),
         Figure::new(change_work, cost_with_many, Unit::Microseconds).against(&baseline, cost_with_few, 2.0),
         Figure::new("The same, when each change is another policy's", spread_cost_with_many, Unit::Microseconds)
@@ -72,11 +73,18 @@ pub fn objects(size: &Size) -> Result<Vec<Figure>> {
     ])
 }
 
+/// In megabytes.
+struct IdleMemory {
+    resident: f64,
+    anonymous: f64,
+}
+
 /// Joins the cluster to the hub, and measures the agent. The agent then stops, and the cluster stays enrolled.
-fn idle_memory(size: &Size, cluster: &Cluster, hub: &Hub) -> Result<f64> {
+fn idle_memory(size: &Size, cluster: &Cluster, hub: &Hub) -> Result<IdleMemory> {
     let mut agent = hub.join(cluster, &webhook_flag()?)?;
     pause(size.seconds(10))?;
-    gauge::resident_megabytes(agent.process().id())
+    let pid = agent.process().id();
+    Ok(IdleMemory { resident: gauge::resident_megabytes(pid)?, anonymous: gauge::anonymous_megabytes(pid)? })
 }
 
 fn start_enrolled_agent(cluster: &Cluster, hub: &Hub) -> Result<Agent> {

@@ -11,6 +11,11 @@ pub fn resident_megabytes(pid: u32) -> Result<f64> {
     status_megabytes(pid, "VmRSS:")
 }
 
+/// The part of the resident memory that the kernel cannot drop and read again from a file.
+pub fn anonymous_megabytes(pid: u32) -> Result<f64> {
+    status_megabytes(pid, "RssAnon:")
+}
+
 pub fn peak_megabytes(pid: u32) -> Result<f64> {
     status_megabytes(pid, "VmHWM:")
 }
