@@ -7,8 +7,9 @@ use shipshape_lab::{node, tools};
 
 use crate::{cargo, postgres::Postgres};
 
-/// This test measures a rate, so no other runs beside it.
-const NEEDS_IDLE_MACHINE: &str = "one_cluster_can_use_a_whole_budget";
+/// No other test runs beside one of these. The first measures a rate. In the second, a debug build must read 500 MB in
+/// the 30 s that a plan waits.
+const NEED_IDLE_MACHINE: [&str; 2] = ["one_cluster_can_use_a_whole_budget", "large_objects_after_small_ones"];
 
 /// Runs the unit and database tiers.
 pub fn fast(filters: &[String]) -> Result<()> {
@@ -56,9 +57,9 @@ fn end_to_end(filters: &[String]) -> Result<()> {
         Ok(())
     };
     let result = if filters.is_empty() {
-        let alone = run(&[NEEDS_IDLE_MACHINE]);
-        let together = run(&["--skip", NEEDS_IDLE_MACHINE]);
-        alone.and(together)
+        let alone = NEED_IDLE_MACHINE.map(|test| run(&[test]));
+        let together = run(NEED_IDLE_MACHINE.map(|test| ["--skip", test]).as_flattened());
+        alone.into_iter().chain([together]).collect()
     } else {
         run(&filters.iter().map(String::as_str).collect::<Vec<_>>())
     };
